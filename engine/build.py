@@ -4,6 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 
@@ -19,9 +20,10 @@ from kvlens.engine.sizing import GIB, LIGHTER, size_pool
 from kvlens.errors import ConfigError
 from kvlens.model import host, storage
 from kvlens.model.architectures import read_spec
-from kvlens.model.batch import Batch, Chunk
+from kvlens.model.batch import Batch, Chunk, Pages, States
 from kvlens.model.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvlens.model.decoder import Decoder, Weights
+from kvlens.model.layout import Layout
 from kvlens.model.ops.interface import Draw, Ops
 from kvlens.model.self_check import check_exactness
 from kvlens.model.spec import ModelSpec
@@ -51,15 +53,16 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     checkpoint = _checkpoint(config, ops)
     max_rows = config.max_num_batched_tokens or ops.step_rows
     max_sequences = min(config.max_num_seqs, max_rows)  # so that each gets a row in each step
-    batch = Batch(ops.device, max_rows, max_sequences, max_tokens, size)
+    layout = Layout(spec, ops, size, max_tokens)
+    batch = Batch(layout, max_rows, max_sequences)
     decoder = Decoder(Weights(spec, checkpoint, ops, max_tokens), batch)
     # A trial on one page takes all the memory that steps need, so the pool can have the rest.
-    decoder.attach(storage.KvPages(spec, ops, 1, size).tensor, frozenset(layers))
+    decoder.attach(storage.Frames(layout, 1).tensor, frozenset(layers))
     compile_kernels(decoder, frozenset(layers))
 
     geometry = size_pool(
         config,
-        TokenGroup("kv", size * storage.kv_token_bytes(spec, ops)),
+        TokenGroup("kv", layout.frame_bytes),
         TokenGroup("hidden", size * storage.hidden_token_bytes(spec, ops, layers)),
         host.available_bytes(),
         ops.device.memory(),
@@ -69,7 +72,7 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     if blocks * size < max_tokens:
         max_tokens = blocks * size
         log.warning("The cache's size limits a sequence to %d tokens", max_tokens)
-    kv = storage.KvPages(spec, ops, blocks, size)
+    kv = storage.Frames(layout, blocks)
     hidden = storage.HiddenPages(spec, ops, blocks, size, layers)
     for pages in (kv, hidden):
         pages.fill(slice(TOUCHED_BYTES // geometry.block_bytes), 0.0)
@@ -110,7 +113,9 @@ def _ops(config: EngineConfig) -> Ops:
 def compile_kernels(decoder: Decoder, layers: frozenset[int]) -> None:
     """Run every op, so that no request waits for a compiler."""
     ops = decoder.ops
-    final = decoder.forward([Chunk([0], 0, [0])], layers | {0})[max(layers)]
+    groups = decoder.batch.layout.attention
+    pages = [Pages(np.zeros((1, group.frames), np.int32)) for group in groups]
+    final = decoder.forward([Chunk([0], 0, pages, States(None, {}))], layers | {0})[max(layers)]
     draw = Draw(0.0, 0, 1.0, 0.0, 0, 0, 0, NO_EDITS)
     for rows in {1, *ops.batch_sizes(ops.logit_rows)}:
         logits = decoder.logits(final.expand(rows, -1))[:1]
@@ -127,7 +132,8 @@ def _context_length(config: EngineConfig, spec: ModelSpec) -> int:
     wanted = config.max_model_len or spec.max_tokens
     if wanted > spec.max_tokens:
         raise ConfigError(
-            f"--max-model-len {wanted} is more than {spec.max_tokens}, {spec.max_tokens_reason}."
+            f"--max-model-len {wanted} is more than {spec.max_tokens}, "
+            "the model's max_position_embeddings."
         )
     return wanted
 

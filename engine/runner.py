@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from kvlens.engine.request import Rows
 from kvlens.engine.scheduler import Plan, Span
 from kvlens.engine.sequence import Sequence
-from kvlens.model.batch import Chunk
+from kvlens.model.batch import Chunk, Pages
 from kvlens.model.decoder import Decoder
-from kvlens.model.storage import HiddenPages, KvPages, indices
+from kvlens.model.storage import Frames, HiddenPages, indices
 
 KV, HIDDEN = 0, 1  # the order of the token groups
 GATHER_ROWS = 1024
@@ -22,21 +23,26 @@ class Forward(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, kv: KvPages, hidden: HiddenPages) -> None:
+    def __init__(self, decoder: Decoder, kv: Frames, hidden: HiddenPages) -> None:
         self.decoder, self.kv, self.hidden = decoder, kv, hidden
         self.cached_layers = frozenset(hidden.rows)
 
     def launch(self, plan: Plan, drawn: Tensor | None) -> Forward:
         """`drawn` has the tokens of the step in flight, which only the device knows."""
         for source, target in plan.copies:
-            self.kv.copy(source[KV], target[KV])
+            self.kv.copy(np.array([source[KV]]), np.array([target[KV]]))
             self.hidden.copy(source[HIDDEN], target[HIDDEN])
         if not plan.spans:
             return Forward([], None, {})
         # Sorted, sequences that share a prefix are neighbours, and attend to it together.
         spans = sorted(plan.spans, key=lambda span: span.lease.pages[KV])
         chunks = [
-            Chunk(seq.tokens[start:end] or [0], start, lease.pages[KV], lease.served, seq.drawing)
+            Chunk(
+                seq.tokens[start:end] or [0],
+                start,
+                [Pages(np.array(lease.pages[KV], np.int32)[:, None], lease.served)],
+                draw=seq.drawing,
+            )
             for seq, lease, start, end in spans
         ]
         taps = self.cached_layers.union(*(span.sequence.taps for span in spans))

@@ -130,6 +130,7 @@ def _llama_family(
     width, inner, eps = config.hidden_size, config.intermediate_size, config.rms_norm_eps
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     dim = getattr(config, "head_dim", None) or width // heads
+    rotary = _rotary(config, dim)
 
     def layer(index: int) -> LayerSpec:
         at, mlp = f"layers.{index}.self_attn", f"layers.{index}.mlp"
@@ -143,6 +144,7 @@ def _llama_family(
             out=LinearSpec({f"{at}.o_proj": width}, heads * dim, out_bias),
             query_norm=NormSpec(f"{at}.q_norm", dim, eps) if qk_norm else None,
             key_norm=NormSpec(f"{at}.k_norm", dim, eps) if qk_norm else None,
+            rotary=rotary,
         )
         dense = DenseSpec(
             up=LinearSpec({f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, width, mlp_bias),
@@ -159,7 +161,6 @@ def _llama_family(
 
     return ModelSpec(
         embedding=LinearSpec({"embed_tokens": config.vocab_size}, width),
-        positions=_rotary(config, dim),
         layers=tuple(map(layer, range(config.num_hidden_layers))),
         final_norm=NormSpec("norm", width, eps),
         head=_head(config),
@@ -205,6 +206,5 @@ def _within_window(spec: ModelSpec, config: Any) -> ModelSpec:
         getattr(config, "layer_types", None) or ["sliding_attention"]
     )
     if windowed and config.sliding_window and config.sliding_window < spec.max_tokens:
-        reason = "the model's sliding_window, past which attention is not implemented"
-        return replace(spec, max_tokens=config.sliding_window, max_tokens_reason=reason)
+        return replace(spec, max_tokens=config.sliding_window)
     return spec

@@ -18,6 +18,9 @@ class Checkpoint(Protocol):
     def read(self, name: str, *shape: int) -> Tensor:
         """The weight called `name`, less the base model's prefix, in the dtype it is stored in."""
 
+    def has(self, name: str) -> bool:
+        """Whether a weight that only some checkpoints have is there."""
+
 
 class SafetensorsCheckpoint:
     def __init__(self, folder: Path) -> None:
@@ -48,6 +51,9 @@ class SafetensorsCheckpoint:
             raise ConfigError(f"{key} has shape {tuple(weight.shape)}; the config implies {shape}.")
         return weight
 
+    def has(self, name: str) -> bool:
+        return name in self._places
+
 
 class DummyCheckpoint:
     """Random weights, the same on every start."""
@@ -62,6 +68,9 @@ class DummyCheckpoint:
         center = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0
         weight = torch.empty(shape, dtype=torch.bfloat16, device=self._place)
         return weight.uniform_(center - 0.035, center + 0.035, generator=generator)
+
+    def has(self, name: str) -> bool:
+        return False
 
 
 def _identify(path: Path) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """What a decoder is made of, and where each weight is in its checkpoint."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
 from torch import Tensor
 
@@ -22,6 +22,7 @@ class LinearSpec:
     inputs: int
     bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
+    scale: float = 1.0  # multiplies the result
 
     @property
     def outputs(self) -> int:
@@ -34,10 +35,19 @@ class NormSpec:
     width: int
     eps: float
     centered: bool = False  # LayerNorm with a bias, rather than RMSNorm
+    gain_offset: float = 0.0  # added to the stored gain
+
+
+@dataclass(frozen=True, eq=False)
+class RotarySpec:
+    frequencies: Tensor  # [head_dim / 2], radians per position
+    amplitude: float
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """Position p sees the keys from max(first_key, p - window + 1) to p."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -46,6 +56,37 @@ class AttentionSpec:
     out: LinearSpec
     query_norm: NormSpec | None = None
     key_norm: NormSpec | None = None
+    rotary: RotarySpec | None = None
+    window: int | None = None
+    sinks: str | None = None  # the name of the weight
+    first_key: int = 0
+    out_norm: NormSpec | None = None
+
+
+@dataclass(frozen=True)
+class MambaSpec:
+    """Mamba-2. Each head's state is [head_dim, state_size]."""
+
+    name: str
+    heads: int
+    head_dim: int
+    state_size: int
+    groups: int  # runs of heads that share B, C and a norm
+    taps: int  # of the convolution
+    conv_bias: bool
+    step_limits: tuple[float, float]
+    eps: float
+    project: LinearSpec  # the gate, the channels, then a step for each head
+    out: LinearSpec
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: x as [head, head_dim], then B and C, each [group, state_size]."""
+        return self.inner + 2 * self.groups * self.state_size
 
 
 @dataclass(frozen=True)
@@ -54,31 +95,60 @@ class DenseSpec:
     down: LinearSpec
     activation: Activation
     gated: bool
+    out_norm: NormSpec | None = None
+
+
+class Stored(Enum):
+    """How a checkpoint holds the experts' weights."""
+
+    APART = auto()  # a module for each, with "{expert}" in its name
+    STACKED = auto()  # NAME.weight is [expert, outputs, inputs]
+    # NAME is [expert, inputs, outputs], or NAME_blocks and NAME_scales are its transpose in MXFP4.
+    # The bias is NAME_bias. Gates and values alternate.
+    INTERLEAVED = auto()
+
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """gpt-oss's: g * sigmoid(alpha * g) * (v + 1), with g at most `limit` and v within ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    router: LinearSpec  # a logit for each expert
+    chosen: int  # experts for each row
+    renormalize: bool  # the softmax is over the chosen logits, rather than all
+    up: LinearSpec  # of one expert: the gate, then the value
+    down: LinearSpec
+    activation: Activation | ClampedGate
+    stored: Stored
+    shared: DenseSpec | None = None  # takes every row
+
+    @property
+    def count(self) -> int:
+        return self.router.outputs
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     mixer_norm: NormSpec
-    mixer: AttentionSpec
+    mixer: AttentionSpec | MambaSpec
     feed_forward_norm: NormSpec
-    feed_forward: DenseSpec
-
-
-@dataclass(frozen=True)
-class RotarySpec:
-    frequencies: Tensor  # [head_dim / 2], radians per position
-    amplitude: float
+    feed_forward: DenseSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     embedding: LinearSpec
-    positions: RotarySpec | LinearSpec  # a LinearSpec is a learned table
-    layers: tuple[LayerSpec, ...]
+    layers: tuple[LayerSpec, ...]  # some have attention, and all that do have heads of one shape
     final_norm: NormSpec
     head: LinearSpec | None  # None when tied to the embedding
     max_tokens: int
-    max_tokens_reason: str = "the model's max_position_embeddings"
+    positions: LinearSpec | None = None  # a learned table, added to the embedding
+    logit_scale: float = 1.0
 
     @property
     def width(self) -> int:

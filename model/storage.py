@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlens.model.host import allocate
+from kvlens.model.layout import Layout
 from kvlens.model.ops.interface import SCORE, Ops
 from kvlens.model.spec import ModelSpec
-
-
-def kv_token_bytes(spec: ModelSpec, ops: Ops) -> int:
-    return sum(ops.kv_token_bytes(layer.mixer) for layer in spec.layers)
 
 
 def hidden_token_bytes(spec: ModelSpec, ops: Ops, layers: Sequence[int]) -> int:
@@ -23,15 +21,19 @@ def indices(values: Sequence[int]) -> Tensor:
     return torch.from_numpy(np.array(values, np.int64))  # torch.tensor is slow on lists
 
 
-class KvPages:
-    def __init__(self, spec: ModelSpec, ops: Ops, pages: int, block_size: int) -> None:
-        self.tensor = ops.kv_pages([layer.mixer for layer in spec.layers], pages, block_size)
+class Frames:
+    """Keys, values and recurrent states, as [layer of a frame, KV head, frame, entry]."""
 
-    def copy(self, source: int, target: int) -> None:
-        self.tensor[:, :, target] = self.tensor[:, :, source]
+    def __init__(self, layout: Layout, count: int) -> None:
+        layers = [layout.heads] * layout.frame_layers
+        self.tensor = layout.ops.kv_pages(layers, count, layout.block_size)
 
-    def fill(self, pages: slice, value: float) -> None:
-        self.tensor[:, :, pages] = value
+    def copy(self, source: NDArray[np.int32], target: NDArray[np.int32]) -> None:
+        for old, new in zip(source.tolist(), target.tolist(), strict=True):
+            self.tensor[:, :, new] = self.tensor[:, :, old]
+
+    def fill(self, frames: slice, value: float) -> None:
+        self.tensor[:, :, frames] = value
 
 
 class HiddenPages:

@@ -13,9 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvlens.model.batch import Batch
+from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
-from kvlens.model.spec import Activation, AttentionSpec
+from kvlens.model.spec import Activation, AttentionSpec, ExpertsSpec, MambaSpec
 
 MAX_TOP_LOGPROBS = 20
 # A token's log-probability and rank (from 1), and the likeliest tokens in its place.
@@ -29,6 +29,7 @@ SCORE = np.dtype(
 )
 SCORE_WORDS = SCORE.itemsize // 4
 NO_TOKEN = -1
+Unpacked = tuple[Tensor, Tensor | None]  # a weight of [outputs, inputs], and its bias
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Matrix:
     data: Tensor
     bias: Tensor | None
     gated: bool
+    scale: float = 1.0  # multiplies a result in float32, after any bias, activation and gate
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,39 @@ class Heads:
     query_norm: Norm | None
     key_norm: Norm | None
     rotary: Tensor | None  # [position, head_dim]: cosines, then sines
+    # [head]: one more score in each softmax. It is not scaled, and has no value.
+    sinks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    spec: ExpertsSpec
+    up: Matrix  # both from `stack`
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class MambaWeights:
+    spec: MambaSpec
+    taps: Tensor  # [tap, channel]; the last is the row's own
+    conv_bias: Tensor  # [channel]
+    step_bias: Tensor  # [head], as are the others
+    rates: Tensor  # A, which is negative
+    skips: Tensor  # D
+
+
+class StatePart(NamedTuple):
+    """One layer's part of the batch's recurrent states: `state_floats` values from `offset` on.
+
+    The ops choose the order of those values. Value i of state s is, with
+    piece, entry = divmod(i, entries) and frame, plane = divmod(piece, planes), at
+    store[plane, batch.states[s, frame], entry]. A chunk starts from state `batch.sources[chunk]`,
+    and the state after a row goes to `batch.saves[row]`. No state is both read and written.
+    """
+
+    batch: Batch
+    store: Tensor  # every frame, as [plane, frame, entry] in float32; entries are a multiple of 8
+    offset: int
 
 
 class Draw(NamedTuple):
@@ -77,7 +112,11 @@ class Draw(NamedTuple):
 
 
 class Ops(Protocol):
-    """Activations are [rows, width] views of tensors from `buffer`, and are written in place."""
+    """Activations are [rows, width] views of tensors from `buffer`, and are written in place.
+
+    `norm`, `convolve` and `recur` also take views of some of a buffer's columns. An op may write
+    up to 15 columns past the last of such a view. A padding row may hold anything, NaNs too.
+    """
 
     device: Device
     dtype: torch.dtype  # of weights, KV and hidden states
@@ -94,6 +133,12 @@ class Ops(Protocol):
     def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
         """Pack a weight of [outputs, inputs]. If gated, the first half of it is the gate."""
 
+    def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
+        """Pack `count` experts' weights as one, holding only one of them unpacked at a time."""
+
+    def state_floats(self, spec: MambaSpec) -> int:
+        """What one layer takes in a state, for its convolution and its recurrence together."""
+
     def kv_token_bytes(self, spec: AttentionSpec) -> int:
         """What one token takes in one layer's pages."""
 
@@ -106,11 +151,13 @@ class Ops(Protocol):
     def record(self, forward: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         """A faster `forward(rows)`, which must only call these ops, on tensors that persist."""
 
-    def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None: ...
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
+        """out (+)= table[ids] * table.scale"""
 
     def convert(self, x: Tensor, out: Tensor) -> None: ...
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor, /) -> None: ...
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, /, accumulate: bool = False) -> None:
+        """out (+)= norm(x), where x is float32."""
 
     def linear(
         self,
@@ -120,13 +167,59 @@ class Ops(Protocol):
         activation: Activation = Activation.NONE,
         accumulate: bool = False,
     ) -> None:
-        """out (+)= activation(x · matrix + bias); if gated, activation(gate) * value."""
+        """out (+)= scale * activation(x · matrix + bias); if gated, activation(gate) * value."""
 
-    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec) -> Any:
-        """Work out, once for all layers, what `attend` needs to know about the batch."""
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, experts: ExpertWeights, batch: Batch, out: Tensor, /
+    ) -> None:
+        """out += the sum over each row's chosen experts of weight * down(gated(up(x))).
+
+        A row chooses the experts with its highest `logits`, which are float32, and a tie goes to
+        the lowest id. Whatever the logits hold, no id is out of range. The weights are a softmax
+        of the logits. `up` and `down` are as in `linear`, bias and scale included; what is between
+        them has `operand_dtype`. The terms are summed in float32, from the highest logit down.
+        Scratch belongs to the ops, and is kept for `batch.max_rows` rows.
+        """
+
+    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
+        """Work out what `attend` needs to know, once for all the layers that use `table`.
+
+        A pass has a plan for each table, and uses them in any order.
+        """
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, plan: Any, out: Tensor, /) -> None:
-        """Write each row's key and value to its slot, then attend causally over the pages."""
+        """Write each row's key and value to its slot, then attend over the keys that it sees.
+
+        A slot that no row of the chunk sees may hold NaN. A row costs its window, not its length.
+        One that sees no key gives zeros.
+        """
+
+    def convolve(self, x: Tensor, mamba: MambaWeights, state: StatePart, out: Tensor, /) -> None:
+        """out[t] = silu(conv_bias + the sum over k of taps[k] * x[t - (len(taps) - 1) + k]).
+
+        Both are [row, channel] in float32, and t counts a sequence's tokens. The state holds the
+        last len(taps) - 1 rows of x, which a chunk may be shorter than.
+        """
+
+    def recur(
+        self,
+        x: Tensor,
+        steps: Tensor,
+        gate: Tensor,
+        mamba: MambaWeights,
+        state: StatePart,
+        out: Tensor,
+        /,
+    ) -> None:
+        """Mamba-2's recurrence, a token at a time in prefill too, and all in float32.
+
+        `x` is what `convolve` gave, `steps` is [row, head], and `gate` and `out` are
+        [row, head * head_dim]. For each head, with B and C from its group, and state S:
+
+            step = clamp(softplus(steps + step_bias), *step_limits)
+            S[p, n] = S[p, n] * exp(step * rate) + step * x[p] * B[n]
+            out[p] = (the sum over n of S[p, n] * C[n], plus skip * x[p]) * silu(gate[p])
+        """
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """A token for each row, or NO_TOKEN if it has no finite logit. Leaves `logits` as is."""

@@ -6,7 +6,7 @@ import torch
 from kvlens.engine.request import HiddenQuery
 from kvlens.errors import ConfigError
 from kvlens.model import self_check
-from kvlens.model.storage import KvPages
+from kvlens.model.storage import Frames
 from support.checkpoints import LAYERS, tiny
 from support.devices import CUDA, INTERPRETER
 from support.engines import SEEDED, as_tensor, full, hits, new_engine, outputs, run, tokens
@@ -57,7 +57,7 @@ def test_generation_with_a_hit_in_padded_batches(small, name):
 def test_graphs_use_the_current_pages_and_padding_writes_to_none(small):
     engine = small("llama", 4)
     runner, decoder = engine.runner, engine.runner.decoder
-    old, runner.kv = runner.kv, KvPages(decoder.spec, decoder.ops, 17, 16)
+    old, runner.kv = runner.kv, Frames(decoder.batch.layout, 17)
     for pages in (old, runner.kv):
         pages.fill(slice(None), torch.nan)
     decoder.attach(runner.kv.tensor, runner.cached_layers)

@@ -1,5 +1,6 @@
 """How much is reused, and that what comes from the cache is right."""
 
+import numpy as np
 import pytest
 
 from kvlens.cache.hashing import Namespace
@@ -178,7 +179,7 @@ def test_a_request_that_does_not_write_still_reads(engine):
 
 
 def plant_stale_page(engine, path):
-    engine.runner.kv.copy(path[3].pages[KV], path[20].pages[KV])
+    engine.runner.kv.copy(*np.array([[path[3].pages[KV]], [path[20].pages[KV]]]))
 
 
 def plant_shifted_hidden_row(engine, path):

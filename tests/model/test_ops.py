@@ -1,14 +1,15 @@
 """Each op against float64 torch, and each row against the same row in another batch."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from kvlens.model.batch import Batch, Chunk
+from kvlens.model.batch import Batch, Chunk, Pages
 from kvlens.model.ops.interface import Heads, Norm
 from kvlens.model.spec import Activation, AttentionSpec
 from support.devices import OP_DEVICES, shared_ops
-from support.ops import check_close, noise, placed
+from support.ops import check_close, layout_of, noise, placed
 
 ACTIVATIONS = {
     Activation.NONE: lambda x: x,
@@ -96,7 +97,7 @@ class Attending:
         norms = (Norm(ops.constant(gain), None, 1e-3) for gain in self.gains)
         self.heads = Heads(self.spec, *norms, ops.constant(self.rotary))
         count = -(-length // block_size)
-        self.pages = list(range(2 * count, 0, -2))
+        self.pages = np.arange(2 * count, 0, -2, dtype=np.int32)[:, None]
         self.storage = ops.kv_pages([self.spec], 2 * count + 1, block_size)
         self.storage.fill_(torch.nan)
 
@@ -105,13 +106,17 @@ class Attending:
         ops, spec = self.ops, self.spec
         qkv = torch.cat([self.qkv[start:end] for start, end in spans])
         size = len(qkv) + padding
-        batch = Batch(ops.device, size, len(spans), self.length, self.block_size)
+        batch = Batch(layout_of(ops, [spec], self.length, self.block_size), size, len(spans))
         frozen = 0 if write else self.length
         batch.load(
-            [Chunk([0] * (end - start), start, self.pages, frozen) for start, end in spans], size
+            [
+                Chunk([0] * (end - start), start, [Pages(self.pages, frozen)])
+                for start, end in spans
+            ],
+            size,
         )
         out = ops.buffer(size, spec.heads * spec.head_dim, ops.operand_dtype)
-        plan = ops.plan_attention(batch, size, spec)
+        plan = ops.plan_attention(batch, size, spec, batch.tables[0])
         padded = torch.cat([qkv, torch.full((padding, qkv.shape[1]), torch.nan)])
         ops.attend(placed(ops, padded), self.heads, self.storage[0], plan, out)
         return out[: len(qkv)].cpu()

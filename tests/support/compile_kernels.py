@@ -19,8 +19,9 @@ from kvlens.engine.build import compile_kernels
 from kvlens.model.architectures import ARCHITECTURES
 from kvlens.model.batch import Batch
 from kvlens.model.decoder import Decoder, Weights
+from kvlens.model.layout import Layout
 from kvlens.model.ops.cuda.ops import CudaOps
-from kvlens.model.storage import KvPages
+from kvlens.model.storage import Frames
 
 # compute capability: (processors, shared bytes), of an A100, an L40S and an H100
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}
@@ -68,9 +69,9 @@ def compile_all(capability):
             with mock.patch.object(torch.Tensor, "equal", return_value=True):  # keep every tile
                 ops = CudaOps(dtype, card)
             ops.logit_rows = min(rows, ops.logit_rows)
-            batch = Batch(card, rows, min(rows, 256), 1024, 16)
+            batch = Batch(Layout(spec, ops, 16, 1024), rows, min(rows, 256))
             decoder = Decoder(Weights(spec, card, ops, 1024), batch)
-            decoder.attach(KvPages(spec, ops, 64, 16).tensor, frozenset([1]))
+            decoder.attach(Frames(batch.layout, 64).tensor, frozenset([1]))
             compile_kernels(decoder, frozenset([1]))
     return list(kernels.values())
 

@@ -2,6 +2,9 @@
 
 import torch
 
+from kvlens.model.layout import Layout
+from kvlens.model.spec import LayerSpec, ModelSpec
+
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
@@ -13,6 +16,11 @@ def noise(*shape):
 
 def placed(ops, rows, dtype=torch.float32):
     return ops.buffer(*rows.shape, dtype).copy_(rows)
+
+
+def layout_of(ops, mixers, max_tokens, block_size=16):
+    layers = tuple(LayerSpec(None, mixer, None, None) for mixer in mixers)
+    return Layout(ModelSpec(None, layers, None, None, max_tokens), ops, block_size, max_tokens)
 
 
 def check_close(rows, wanted, dtype):

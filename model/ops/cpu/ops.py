@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlens.model.batch import Batch
+from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device, Host
 from kvlens.model.host import Arena, allocate
 from kvlens.model.ops.cpu import attention, linear, norm, pages, sampling, spans
@@ -108,18 +108,18 @@ class CpuOps:
         )
         self._launch(linear.linear, arguments, len(x))
 
-    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec) -> Any:
+    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
         plan = spans.Plan(
             batch.positions,
             batch.owners,
-            *_strided(batch.tables),
+            *_strided(table.pages),
             page_shift=(batch.block_size // pages.TILE).bit_length() - 1,
             kv_heads=spec.kv_heads,
             group=spec.heads // spec.kv_heads,
             spans=torch.zeros(1 + rows * spans.FIELDS, dtype=torch.int64),
         )
         self._launch(spans.plan_spans, plan, rows)
-        return plan, batch.slots
+        return plan, table.slots
 
     def attend(self, qkv: Tensor, heads: Heads, storage: Tensor, plan: Any, out: Tensor, /) -> None:
         (layout, slots), spec = plan, heads.spec

@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from kvlens.model.batch import Batch
+from kvlens.model.batch import Batch, Table
 from kvlens.model.ops.cuda.card import Card
 from kvlens.model.ops.cuda.jit import (
     DOT_MIN,
@@ -210,14 +210,14 @@ class Attention:
             CHUNKS=power_of_two(chunks),
         )
 
-    def run(self, qkv: Tensor, heads: Heads, pages: Tensor, out: Tensor) -> None:
+    def run(self, qkv: Tensor, heads: Heads, pages: Tensor, table: Table, out: Tensor) -> None:
         batch, spec, rows = self._batch, heads.spec, len(qkv)
         gains = [norm and norm.gain for norm in (heads.query_norm, heads.key_norm)]
         eps = heads.query_norm.eps if heads.query_norm else 0.0
         launch(
             prepare_heads,
             (rows, ceil_div(spec.heads + 2 * spec.kv_heads, PROGRAM_HEADS)),
-            *(qkv, qkv.stride(0), *gains, eps, heads.rotary, batch.positions, batch.slots),
+            *(qkv, qkv.stride(0), *gains, eps, heads.rotary, batch.positions, table.slots),
             *(self._queries, pages, pages.stride(0)),
             KV_HEADS=spec.kv_heads,
             PROGRAM_HEADS=PROGRAM_HEADS,
@@ -230,7 +230,7 @@ class Attention:
         launch(
             attend,
             (spec.kv_heads, self._most_tiles(rows), lanes),
-            *(self._queries, pages, pages.stride(0), batch.tables, batch.tables.stride(0)),
+            *(self._queries, pages, pages.stride(0), table.pages, table.pages.stride(0)),
             *(batch.positions, self._tiles, spec.scale, *parts, lanes, out, out.stride(0)),
             GROUP=self._group,
             BLOCK_SIZE=batch.block_size,

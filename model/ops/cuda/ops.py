@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlens.model.batch import Batch
+from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
 from kvlens.model.ops.cuda import graphs, rows, sampling
 from kvlens.model.ops.cuda.attention import Attention
@@ -77,13 +77,14 @@ class CudaOps:
     ) -> None:
         self.products.run(x, matrix, out, activation, accumulate)
 
-    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec) -> Any:
+    def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
         attention = self._attention(batch, spec.heads, spec.kv_heads, spec.head_dim)
         attention.plan(rows)
-        return attention
+        return attention, table
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, plan: Any, out: Tensor, /) -> None:
-        plan.run(qkv, heads, pages, out)
+        attention, table = plan
+        attention.run(qkv, heads, pages, table, out)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         reals = np.array([(d.temperature, d.top_p, d.min_p) for d in draws], np.float32)

@@ -1,0 +1,159 @@
+"""A layer is a mixer (attention or Mamba-2) and a feed-forward (dense or experts)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvlens.model.batch import Batch
+from kvlens.model.loader import Loader
+from kvlens.model.ops.interface import (
+    ExpertWeights,
+    Heads,
+    MambaWeights,
+    Matrix,
+    Norm,
+    StatePart,
+)
+from kvlens.model.spec import AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MambaSpec
+
+Buffers = Callable[[str, int, torch.dtype], Tensor]  # (name, width, dtype): [max_rows, width]
+
+
+class Pass:
+    """What the layers of one forward pass share."""
+
+    def __init__(
+        self, batch: Batch, frames: Tensor, buffers: Buffers, rows: int, width: int
+    ) -> None:
+        self.ops, self.batch, self.frames = batch.layout.ops, batch, frames
+        self._buffers, self._rows = buffers, rows
+        self._plans: dict[int, Any] = {}
+        self.residual = self.scratch("residual", width)  # mixers and feed-forwards add to it
+
+    def scratch(self, name: str, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[rows, width], reused by every layer."""
+        return self._buffers(name, width, dtype)[: self._rows]
+
+    def operand(self, name: str, width: int) -> Tensor:
+        return self.scratch(name, width, self.ops.operand_dtype)
+
+    def attention_plan(self, table: int, spec: AttentionSpec) -> Any:
+        if table not in self._plans:
+            batch = self.batch
+            plan = self.ops.plan_attention(batch, self._rows, spec, batch.tables[table])
+            self._plans[table] = plan
+        return self._plans[table]
+
+    def add(self, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> None:
+        """residual += norm(x · matrix)"""
+        if norm is None:
+            self.ops.linear(x, matrix, self.residual, accumulate=True)
+        else:
+            product = self.scratch("product", self.residual.shape[1])
+            self.ops.linear(x, matrix, product)
+            self.ops.norm(product, norm, self.residual, accumulate=True)
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, load: Loader) -> None:
+        self.spec, self.qkv, self.out = spec, load.matrix(spec.qkv), load.matrix(spec.out)
+        self.out_norm = load.optional_norm(spec.out_norm)
+        self.heads = Heads(
+            spec,
+            load.optional_norm(spec.query_norm),
+            load.optional_norm(spec.key_norm),
+            load.rotary(spec.rotary) if spec.rotary else None,
+            load.vector(spec.sinks, spec.heads) if spec.sinks else None,
+        )
+
+    def add(self, run: Pass, x: Tensor, layer: int) -> None:
+        table, depth = run.batch.layout.places[layer]
+        plan = run.attention_plan(table, self.spec)
+        qkv = run.scratch("qkv", self.spec.qkv.outputs)
+        mixed = run.operand("mixed", self.spec.out.inputs)
+        run.ops.linear(x, self.qkv, qkv)
+        run.ops.attend(qkv, self.heads, run.frames[depth], plan, mixed)
+        run.add(mixed, self.out, self.out_norm)
+
+
+class Mamba:
+    def __init__(self, spec: MambaSpec, load: Loader) -> None:
+        self.spec, self.project, self.out = spec, load.matrix(spec.project), load.matrix(spec.out)
+        name, constant = spec.name, load.ops.constant
+        taps = load.read(f"{name}.conv1d.weight", spec.channels, 1, spec.taps)
+        bias = torch.zeros(spec.channels)
+        if spec.conv_bias:
+            bias = load.read(f"{name}.conv1d.bias", spec.channels)
+        self.weights = MambaWeights(
+            spec,
+            taps=constant(taps[:, 0].T),
+            conv_bias=constant(bias),
+            step_bias=load.vector(f"{name}.dt_bias", spec.heads),
+            rates=constant(-load.read(f"{name}.A_log", spec.heads).double().exp()),
+            skips=load.vector(f"{name}.D", spec.heads),
+        )
+        gains = load.read(f"{name}.norm.weight", spec.inner).chunk(spec.groups)
+        self.norms = [Norm(constant(gain), None, spec.eps) for gain in gains]
+
+    def add(self, run: Pass, x: Tensor, layer: int) -> None:
+        ops, spec = run.ops, self.spec
+        store = run.frames.flatten(0, 1).view(torch.float32)
+        state = StatePart(run.batch, store, run.batch.layout.state_offsets[layer])
+        projected = run.scratch("projected", spec.project.outputs)
+        gate, signal, steps = projected.tensor_split([spec.inner, -spec.heads], 1)
+        convolved, gated = run.scratch("convolved", spec.channels), run.scratch("gated", spec.inner)
+        mixed = run.operand("mixed", spec.inner)
+        ops.linear(x, self.project, projected)
+        ops.convolve(signal, self.weights, state, convolved)
+        ops.recur(convolved, steps, gate, self.weights, state, gated)
+        # From left to right, since a norm may write a little past its last column.
+        groups = gated.chunk(spec.groups, 1), self.norms, mixed.chunk(spec.groups, 1)
+        for group in zip(*groups, strict=True):
+            ops.norm(*group)
+        run.add(mixed, self.out)
+
+
+class Dense:
+    def __init__(self, spec: DenseSpec, load: Loader) -> None:
+        self.spec, self.out_norm = spec, load.optional_norm(spec.out_norm)
+        self.up, self.down = load.matrix(spec.up, spec.gated), load.matrix(spec.down)
+
+    def add(self, run: Pass, x: Tensor) -> None:
+        inner = run.operand("inner", self.spec.down.inputs)
+        run.ops.linear(x, self.up, inner, self.spec.activation)
+        run.add(inner, self.down, self.out_norm)
+
+
+class Experts:
+    def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
+        self.spec, self.router = spec, load.matrix(spec.router)
+        up, down = load.experts(spec, spec.up, True), load.experts(spec, spec.down, False)
+        self.weights = ExpertWeights(spec, up, down)
+        self.shared = Dense(spec.shared, load) if spec.shared else None
+
+    def add(self, run: Pass, x: Tensor) -> None:
+        logits = run.scratch("routing", self.spec.count)
+        run.ops.linear(x, self.router, logits)
+        run.ops.mix_experts(x, logits, self.weights, run.batch, run.residual)
+        if self.shared:
+            self.shared.add(run, x)
+
+
+class Layer:
+    def __init__(self, spec: LayerSpec, load: Loader) -> None:
+        mixer, feed = spec.mixer, spec.feed_forward
+        self.mixer_norm = load.norm(spec.mixer_norm)
+        self.mixer = Mamba(mixer, load) if isinstance(mixer, MambaSpec) else Attention(mixer, load)
+        self.feed_forward_norm = load.norm(spec.feed_forward_norm)
+        self.feed_forward = (
+            Dense(feed, load) if isinstance(feed, DenseSpec) else Experts(feed, load)
+        )
+
+    def add(self, run: Pass, index: int) -> None:
+        x = run.operand("normed", run.residual.shape[1])
+        run.ops.norm(run.residual, self.mixer_norm, x)
+        self.mixer.add(run, x, index)
+        run.ops.norm(run.residual, self.feed_forward_norm, x)
+        self.feed_forward.add(run, x)
