@@ -5,6 +5,9 @@ a chunk. Keys are taken in splits that start at multiples of SPLIT. Each split's
 afresh, and the splits are folded in order. In a large batch one program does that for a tile. In
 a small one, *lanes* of programs share out the splits and a second kernel folds them. The compiled
 code for a split is the same in both, and so is the order of every sum.
+
+A tile skips the keys before its first row's window. Keys that a row does not see change none of
+its bits, so neither do its neighbours in the tile.
 """
 
 from functools import partial
@@ -32,7 +35,6 @@ from kvlens.model.ops.cuda.pages import prepare_heads
 from kvlens.model.ops.interface import Heads
 
 SPLIT = tl.constexpr(256)
-QUERIES = tl.constexpr(64)
 FLOOR = tl.constexpr(-1e30)  # a peak before any key; finite, so that differences are never NaN
 PROGRAMS_PER_PROCESSOR = 2  # of `attend`, at one time
 PROGRAM_HEADS, FOLDED_HEADS = 8, 4  # in one program of `prepare_heads`, and of `fold_splits`
@@ -46,6 +48,7 @@ def plan_tiles(
     tiles: Pointer,  # out: [tile][chunk, first query, end of queries]; spare tiles are empty
     GROUP: tl.constexpr,
     CHUNKS: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> None:
     tile, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
     first = tl.load(starts + chunk, chunk < chunks, 0).to(tl.int32) * GROUP
@@ -57,6 +60,29 @@ def plan_tiles(
     tl.store(tiles + 3 * tile, tl.sum(tl.where(mine, chunk, 0)))
     tl.store(tiles + 3 * tile + 1, tl.sum(tl.where(mine, first, 0)))
     tl.store(tiles + 3 * tile + 2, tl.sum(tl.where(mine, tl.minimum(first + QUERIES, end), 0)))
+
+
+@subroutine
+def _first_seen(position: Block, WINDOW: tl.constexpr, FIRST_KEY: tl.constexpr) -> Block:
+    first = tl.zeros_like(position) + FIRST_KEY
+    if WINDOW is not None:
+        first = tl.maximum(first, position - WINDOW + 1)
+    return first
+
+
+@subroutine
+def _before_keys(sinks: Pointer, head: Block, live: Block) -> tuple[Block, Block]:
+    """The peak and total that splits are folded into. A sink is a key with no value."""
+    peak, total = tl.full(head.shape, FLOOR, tl.float32), tl.zeros(head.shape, tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head, live, 0.0) * LOG2_E, total + 1.0
+    return peak, total
+
+
+@subroutine
+def _mean(sums: Block, total: Block) -> Block:
+    """Zeros for a query that saw no key."""
+    return sums / tl.where(total == 0, 1.0, total)[:, None]
 
 
 @subroutine
@@ -80,6 +106,7 @@ def attend(
     positions: Pointer,
     tiles: Pointer,
     scale: Scalar,
+    sinks: Pointer,  # [query head], or None
     part_sums: Pointer,  # [row, query head, split, DIM]
     part_weights: Pointer,  # [row, query head, split, (peak, total)]
     splits: Scalar,
@@ -90,7 +117,10 @@ def attend(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     # The last tiles of a chunk have most keys, so they start first.
@@ -106,23 +136,30 @@ def attend(
     q = tl.load(queries + (row * HEADS + head)[:, None] * DIM + entry, inside, 0.0)
     position = tl.load(positions + row, live, 0).to(tl.int32)
     length = tl.max(position) + 1
+    first_seen = _first_seen(position, WINDOW, FIRST_KEY)
+    begin = _first_seen(tl.load(positions + first // GROUP).to(tl.int32), WINDOW, FIRST_KEY)
     table = tables + tl.load(tile) * table_stride
     pages += kv_head.to(tl.int64) * head_stride
 
-    peak, total = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    peak, total = _before_keys(sinks, head, live)
     sums = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-    for split in range(lane, tl.cdiv(length, SPLIT), lanes):
+    for split in range(begin // SPLIT + lane, tl.cdiv(length, SPLIT), lanes):
         new_peak, new_total = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros_like(total)
         new_sums = tl.zeros_like(sums)
-        for start in range(split * SPLIT, tl.minimum((split + 1) * SPLIT, length), KEYS):
-            # Slots past the tile's last row are never loaded: they may hold NaNs.
+        first_start = tl.maximum(split * SPLIT, begin // KEYS * KEYS)
+        for start in range(first_start, tl.minimum((split + 1) * SPLIT, length), KEYS):
+            # Slots that no row of the tile sees are never loaded: they may hold NaNs.
             key = start + tl.arange(0, KEYS)
-            page = tl.load(table + key // BLOCK_SIZE, key < length, 0).to(tl.int64)
+            wanted, seen = key < length, key[None, :] <= position[:, None]
+            if WINDOW is not None or FIRST_KEY > 0:
+                wanted &= key >= begin
+                seen &= key[None, :] >= first_seen[:, None]
+            page = tl.load(table + key // BLOCK_SIZE, wanted, 0).to(tl.int64)
             cells = pages + (page * BLOCK_SIZE + key % BLOCK_SIZE)[:, None] * (2 * DIM) + entry
-            written = (key < length)[:, None] & (entry < DIM)
+            written = wanted[:, None] & (entry < DIM)
             k, v = tl.load(cells, written, 0.0), tl.load(cells + DIM, written, 0.0)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-            scores = tl.where(key[None, :] <= position[:, None], scores, -INFINITY)
+            scores = tl.where(seen, scores, -INFINITY)
             highest = tl.maximum(new_peak, tl.max(scores, 1))
             decay, weights = tl.exp2(new_peak - highest), tl.exp2(scores - highest[:, None])
             new_peak, new_total = highest, tl.fma(new_total, decay, tl.sum(weights, 1))
@@ -137,7 +174,7 @@ def attend(
             peak, total, sums = _fold(peak, total, sums, new_peak, new_total, new_sums)
     if lanes == 1:
         cells_out = out + (row * out_stride + head * DIM)[:, None] + entry
-        tl.store(cells_out, sums / total[:, None], inside)
+        tl.store(cells_out, _mean(sums, total), inside)
 
 
 @kernel
@@ -146,11 +183,14 @@ def fold_splits(
     part_weights: Pointer,
     splits: Scalar,
     positions: Pointer,
+    sinks: Pointer,
     out: Pointer,
     out_stride: Scalar,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     PROGRAM_HEADS: tl.constexpr,
 ) -> None:
     """A padding row folds whatever its first part holds, and nothing reads the result."""
@@ -159,15 +199,17 @@ def fold_splits(
     entry = tl.arange(0, PADDED_DIM)[None, :]
     live = head < HEADS
     inside = live[:, None] & (entry < DIM)
-    peak = tl.full((PROGRAM_HEADS,), FLOOR, tl.float32)
-    total, sums = tl.zeros_like(peak), tl.zeros((PROGRAM_HEADS, PADDED_DIM), tl.float32)
-    for split in tl.range(tl.load(positions + row).to(tl.int32) // SPLIT + 1, num_stages=4):
+    peak, total = _before_keys(sinks, head, live)
+    sums = tl.zeros((PROGRAM_HEADS, PADDED_DIM), tl.float32)
+    position = tl.load(positions + row).to(tl.int32)
+    begin = _first_seen(position, WINDOW, FIRST_KEY)
+    for split in tl.range(begin // SPLIT, position // SPLIT + 1, num_stages=4):
         part = (row * HEADS + head) * splits + split
         new_peak = tl.load(part_weights + 2 * part, live, 0.0)
         new_total = tl.load(part_weights + 2 * part + 1, live, 1.0)
         new_sums = tl.load(part_sums + part[:, None] * DIM + entry, inside, 0.0)
         peak, total, sums = _fold(peak, total, sums, new_peak, new_total, new_sums)
-    tl.store(out + row * out_stride + head[:, None] * DIM + entry, sums / total[:, None], inside)
+    tl.store(out + row * out_stride + head[:, None] * DIM + entry, _mean(sums, total), inside)
 
 
 class Attention:
@@ -184,9 +226,11 @@ class Attention:
             "PADDED_DIM": max(power_of_two(dim), DOT_MIN),
         }
         # Never by the batch, since these decide the order of a row's sums.
-        self._tuning = {"KEYS": 64, "num_warps": 4, "num_stages": 3}
-        if dtype.itemsize > 2 or dim > 128:  # registers and shared memory would overflow
-            self._tuning = {"KEYS": 16, "num_warps": 8, "num_stages": 2}
+        self._tuning = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
+        if dim > 128:  # registers and shared memory would overflow
+            self._tuning |= {"QUERIES": 32, "num_warps": 8, "num_stages": 2}
+        if dtype.itemsize > 2:
+            self._tuning |= {"KEYS": 16, "num_warps": 8, "num_stages": 2}
         # Up to this many rows, a program for each row and KV head would leave processors idle.
         self._shared_rows = min(
             PROGRAMS_PER_PROCESSOR * card.processors // kv_heads, batch.max_rows
@@ -208,6 +252,7 @@ class Attention:
             *(batch.starts, batch.ends, chunks, self._tiles),
             GROUP=self._group,
             CHUNKS=power_of_two(chunks),
+            QUERIES=self._tuning["QUERIES"],
         )
 
     def run(self, qkv: Tensor, heads: Heads, pages: Tensor, table: Table, out: Tensor) -> None:
@@ -223,17 +268,20 @@ class Attention:
             PROGRAM_HEADS=PROGRAM_HEADS,
             **self._shape,
         )
-        lanes = 1
+        lanes, seen = 1, {"WINDOW": spec.window, "FIRST_KEY": spec.first_key}
         if rows <= self._shared_rows:
-            lanes = min(ceil_div(2 * self._shared_rows, rows), self._splits)
+            splits = ceil_div(spec.window or batch.max_tokens, SPLIT.value)
+            lanes = min(ceil_div(2 * self._shared_rows, rows), splits, self._splits)
         parts = self._part_sums, self._part_weights, self._splits
         launch(
             attend,
             (spec.kv_heads, self._most_tiles(rows), lanes),
             *(self._queries, pages, pages.stride(0), table.pages, table.pages.stride(0)),
-            *(batch.positions, self._tiles, spec.scale, *parts, lanes, out, out.stride(0)),
+            *(batch.positions, self._tiles, spec.scale, heads.sinks, *parts, lanes),
+            *(out, out.stride(0)),
             GROUP=self._group,
             BLOCK_SIZE=batch.block_size,
+            **seen,
             **self._tuning,
             **self._shape,
         )
@@ -241,12 +289,13 @@ class Attention:
             launch(
                 fold_splits,
                 (rows, ceil_div(spec.heads, FOLDED_HEADS)),
-                *(*parts, batch.positions, out, out.stride(0)),
+                *(*parts, batch.positions, heads.sinks, out, out.stride(0)),
                 PROGRAM_HEADS=FOLDED_HEADS,
+                **seen,
                 **self._shape,
             )
 
     def _most_tiles(self, rows: int) -> int:
         """Each chunk leaves at most one tile partly empty."""
         chunks = min(rows, len(self._batch.starts))
-        return chunks + (rows * self._group - chunks) // int(QUERIES.value)
+        return chunks + (rows * self._group - chunks) // self._tuning["QUERIES"]

@@ -18,14 +18,15 @@ Scalars: TypeAlias = tl.tuple
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
 DOT_MIN = 16  # the least size of any side of a product
+ALIGNMENT = 16  # entries; Triton vectorises loads only if a stride is a multiple of this
 
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 BUILD = f"triton{triton.__version__}-{hashlib.sha256(_sources).hexdigest()[:16]}"
 
 # Triton compiles a copy of a kernel for an integer that is 1, and for a multiple of 16. Those
-# that change from batch to batch must all get the same code.
+# that change from batch to batch, or with the pool's size, must all get the same code.
 kernel: Callable[[Callable[..., None]], Any] = partial(
-    triton.jit, do_not_specialize=["rows", "lanes"]
+    triton.jit, do_not_specialize=["rows", "row_tiles", "lanes", "store_frames"]
 )
 subroutine: Callable[[Callable[..., Any]], Any] = triton.jit
 
@@ -38,6 +39,10 @@ def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **settings: An
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def aligned(count: int) -> int:
+    return ceil_div(count, ALIGNMENT) * ALIGNMENT
 
 
 def power_of_two(count: int) -> int:

@@ -2,6 +2,8 @@
 
 One program owns a tile of the output and walks the whole depth in ascending order: depth is never
 split. Tiles vary with the batch, but only those are used that give the same bits on this card.
+
+For experts, each row tile is made of one expert's picks, and is multiplied by that one's weights.
 """
 
 import logging
@@ -13,9 +15,18 @@ import triton.language as tl
 from torch import Tensor
 
 from kvlens.model.ops.cuda.card import Card
-from kvlens.model.ops.cuda.jit import Block, Pointer, Scalar, ceil_div, kernel, launch, subroutine
+from kvlens.model.ops.cuda.jit import (
+    Block,
+    Pointer,
+    Scalar,
+    ceil_div,
+    kernel,
+    launch,
+    power_of_two,
+    subroutine,
+)
 from kvlens.model.ops.interface import Matrix
-from kvlens.model.spec import Activation
+from kvlens.model.spec import Activation, ClampedGate
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +43,13 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int  # loads in flight, if shared memory holds that many
+
+
+class Routes(NamedTuple):
+    """Which rows of the output each expert makes."""
+
+    counts: Tensor  # [expert]
+    picks: Tensor  # [expert, index below its count]
 
 
 # By bytes of an operand; largest first. The first of each is the one that the others must equal.
@@ -54,11 +72,17 @@ TILES = {
 
 
 @subroutine
+def sigmoid_weighted(x: Block, by: Block) -> Block:
+    """x * sigmoid(by)"""
+    return x / (1.0 + tl.exp(-tl.maximum(by, -80.0)))
+
+
+@subroutine
 def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
     if ACTIVATION == SILU:
-        x = x / (1.0 + tl.exp(-tl.maximum(x, -80.0)))
+        x = sigmoid_weighted(x, x)
     elif ACTIVATION == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
-        x = x / (1.0 + tl.exp(-tl.maximum(1.5957691216 * (x + 0.044715 * x * x * x), -80.0)))
+        x = sigmoid_weighted(x, 1.5957691216 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == GELU:
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067812))
     elif ACTIVATION == RELU:
@@ -66,17 +90,40 @@ def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
     return x
 
 
+@subroutine
+def _expert_of(
+    row_tile: Scalar, counts: Pointer, experts: Scalar, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[Scalar, Scalar, Scalar]:
+    """A tile's expert, its place among that one's tiles, and that one's count: 0 if it is spare."""
+    expert = tl.arange(0, EXPERTS)
+    count = tl.load(counts + expert, expert < experts, 0)
+    tiles = tl.cdiv(count, ROWS)
+    index = row_tile - (tl.cumsum(tiles, 0) - tiles)
+    mine = ((index >= 0) & (index < tiles)).to(tl.int32)
+    return tl.sum(mine * expert), tl.sum(mine * index), tl.sum(mine * count)
+
+
 @kernel
 def linear(
     x: Pointer,
     x_stride: Scalar,
-    weight: Pointer,  # [outputs, inputs]; if gated, each gate is followed by its value
+    weight: Pointer,  # [expert if any, outputs, inputs]; if gated, a gate and its value alternate
     bias: Pointer,
+    scale: Scalar,
+    alpha: Scalar,  # None unless the gate is a ClampedGate
+    limit: Scalar,
     out: Pointer,
     out_stride: Scalar,
     rows: Scalar,
+    row_tiles: Scalar,
     outputs: Scalar,
     inputs: Scalar,
+    counts: Pointer,  # None unless there are experts
+    picks: Pointer,
+    picks_stride: Scalar,
+    experts: Scalar,
+    EXPERTS: tl.constexpr,  # a power of two that holds `experts`
+    REPEATS: tl.constexpr,  # consecutive picks that read one row of x
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
@@ -87,14 +134,25 @@ def linear(
 ) -> None:
     band_tiles = BAND * tl.cdiv(outputs, COLUMNS)
     first, within = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
-    height = tl.minimum(tl.cdiv(rows, ROWS) - first, BAND)
-    row = (first + within % height) * ROWS + tl.arange(0, ROWS)
+    height = tl.minimum(row_tiles - first, BAND)
+    row_tile = first + within % height
+    if counts is not None:
+        expert, row_tile, rows = _expert_of(row_tile, counts, experts, EXPERTS, ROWS)
+        if rows == 0:
+            return
+        picks += expert * picks_stride
+        weight += expert.to(tl.int64) * outputs * inputs
+        if bias is not None:
+            bias += expert * outputs
+    index = row_tile * ROWS + tl.arange(0, ROWS)
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)
     step = tl.arange(0, DEPTH)
 
     # Past the edge, the last row or column is read again and its result dropped.
-    last_column = tl.minimum(column, outputs - 1)
-    xs = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * x_stride + step[None, :]
+    row, last_column = tl.minimum(index, rows - 1), tl.minimum(column, outputs - 1)
+    if counts is not None:
+        row = tl.load(picks + row)
+    xs = x + (row // REPEATS).to(tl.int64)[:, None] * x_stride + step[None, :]
     weights = weight + last_column.to(tl.int64)[None, :] * inputs + step[:, None]
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     for at in range(0, inputs, DEPTH):
@@ -111,12 +169,17 @@ def linear(
         sums += tl.load(bias + last_column)[None, :]
     if GATED:
         gate, value = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        if limit is not None:
+            gate = tl.minimum(gate, limit)
+            gate = sigmoid_weighted(gate, alpha * gate)
+            value = tl.minimum(tl.maximum(value, -limit), limit) + 1.0
         result = _activate(gate, ACTIVATION) * value
         target = within // height * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        inside = (row < rows)[:, None] & (target < outputs // 2)[None, :]
+        inside = (index < rows)[:, None] & (target < outputs // 2)[None, :]
     else:
         result, target = _activate(sums, ACTIVATION), column
-        inside = (row < rows)[:, None] & (target < outputs)[None, :]
+        inside = (index < rows)[:, None] & (target < outputs)[None, :]
+    result *= scale
     cells = out + row.to(tl.int64)[:, None] * out_stride + target[None, :]
     if ACCUMULATE:
         result += tl.load(cells, inside)
@@ -130,7 +193,7 @@ def arrange(outputs: Tensor, gated: bool) -> Tensor:
 
 class Products:
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
-        self._card, self._dtype = card, dtype
+        self._card, self.dtype = card, dtype
         self.tiles = self._exact_tiles()
         self._choose = cache(self._best_tile)
 
@@ -139,16 +202,30 @@ class Products:
         x: Tensor,
         matrix: Matrix,
         out: Tensor,
-        activation: Activation = Activation.NONE,
+        activation: Activation | ClampedGate = Activation.NONE,
         accumulate: bool = False,
         tile: Tile | None = None,
+        routes: Routes | None = None,
     ) -> None:
-        rows, (outputs, inputs) = len(x), matrix.data.shape
-        tile = tile or self._choose(rows, outputs)
+        """With `routes`, `out` has a row for each pick, and `x` one for each pick or each row."""
+        rows, (outputs, inputs) = len(out), matrix.data.shape[-2:]
+        counts, picks = routes or (None, None)
+        experts, picks_stride = routes.picks.shape if routes else (1, 1)
+        busy = min(experts, rows)
+        tile = tile or self._choose(rows, outputs, busy)
+        row_tiles = busy + (rows - busy) // tile.rows  # each expert's last may be partly empty
+        alpha = limit = None
+        if isinstance(activation, ClampedGate):
+            alpha, limit = float(activation.alpha), float(activation.limit)
+            activation = Activation.NONE
         launch(
             linear,
-            (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns),),
-            *(x, x.stride(0), matrix.data, matrix.bias, out, out.stride(0), rows, outputs, inputs),
+            (row_tiles * ceil_div(outputs, tile.columns),),
+            *(x, x.stride(0), matrix.data, matrix.bias, float(matrix.scale), alpha, limit),
+            *(out, out.stride(0), rows, row_tiles, outputs, inputs),
+            *(counts, picks, picks_stride, experts),
+            EXPERTS=power_of_two(experts),
+            REPEATS=rows // len(x),
             ACTIVATION=int(activation),
             GATED=matrix.gated,
             ACCUMULATE=accumulate,
@@ -160,31 +237,32 @@ class Products:
             num_stages=min(tile.stages, self._stages_that_fit(tile)),
         )
 
-    def _best_tile(self, rows: int, outputs: int) -> Tile:
+    def _best_tile(self, rows: int, outputs: int, experts: int) -> Tile:
         """The one whose busiest processor loads least: a tile loads `rows + columns` a step."""
+        each = ceil_div(rows, experts)
 
         def cost(tile: Tile) -> int:
-            programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
+            programs = experts * ceil_div(each, tile.rows) * ceil_div(outputs, tile.columns)
             return ceil_div(programs, self._card.processors) * (tile.rows + tile.columns)
 
         return min(self.tiles, key=cost)
 
     def _stages_that_fit(self, tile: Tile) -> int:
-        stage_bytes = (tile.rows + tile.columns) * tile.depth * self._dtype.itemsize
+        stage_bytes = (tile.rows + tile.columns) * tile.depth * self.dtype.itemsize
         return self._card.shared_bytes // stage_bytes
 
     def _exact_tiles(self) -> list[Tile]:
         """Small tiles use other instructions than large ones, which need not round alike."""
         generator = torch.Generator().manual_seed(0)
         values = torch.randn(2, 128, 1024, generator=generator) ** 3  # of many magnitudes
-        x, weight = values.to(self._card.place, self._dtype)
+        x, weight = values.to(self._card.place, self.dtype)
 
         def product(tile: Tile) -> Tensor:
             out: Tensor = x.new_empty(len(x), len(weight), dtype=torch.float32)
             self.run(x, Matrix(weight, None, False), out, tile=tile)
             return out
 
-        first, *others = TILES[self._dtype.itemsize]
+        first, *others = TILES[self.dtype.itemsize]
         exact, wanted = [first], product(first)
         for tile in others:
             if self._stages_that_fit(tile) < 3:

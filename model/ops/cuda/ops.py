@@ -10,15 +10,23 @@ from torch import Tensor
 
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
-from kvlens.model.ops.cuda import graphs, rows, sampling
+from kvlens.model.ops.cuda import graphs, mamba, rows, sampling
 from kvlens.model.ops.cuda.attention import Attention
 from kvlens.model.ops.cuda.card import Card
-from kvlens.model.ops.cuda.jit import BUILD, ceil_div, launch, power_of_two
+from kvlens.model.ops.cuda.experts import Experts
+from kvlens.model.ops.cuda.jit import BUILD, aligned, ceil_div, launch, power_of_two
 from kvlens.model.ops.cuda.linear import Products, arrange
-from kvlens.model.ops.interface import SCORE_WORDS, Draw, Heads, Matrix, Norm
-from kvlens.model.spec import Activation, AttentionSpec
+from kvlens.model.ops.interface import (
+    SCORE_WORDS,
+    Draw,
+    ExpertWeights,
+    Heads,
+    Matrix,
+    Norm,
+    Unpacked,
+)
+from kvlens.model.spec import Activation, AttentionSpec, MambaSpec
 
-ALIGNMENT = 16  # entries; Triton vectorises loads only if a stride is a multiple of this
 LOGIT_LANES = 4096
 
 
@@ -31,10 +39,10 @@ class CudaOps:
         self.identity = f"{card.name}-{BUILD}"
         self._card, self.products = card, Products(card, dtype)
         self._attention = cache(partial(Attention, card, dtype))
+        self._experts = cache(partial(Experts, self.products, self.buffer))
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        stride = ceil_div(width, ALIGNMENT) * ALIGNMENT
-        return torch.zeros(rows, stride, dtype=dtype, device=self._card.place)[:, :width]
+        return torch.zeros(rows, aligned(width), dtype=dtype, device=self._card.place)[:, :width]
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self._card.place, torch.float32).contiguous()
@@ -44,6 +52,20 @@ class CudaOps:
             bias = self.constant(arrange(bias, gated))
         data = arrange(weight.to(self._card.place, self.dtype), gated).contiguous()
         return Matrix(data, bias, gated)
+
+    def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
+        first = self.matrix(*read(0), gated)
+        data = first.data.repeat(count, 1, 1)
+        bias = None if first.bias is None else first.bias.repeat(count, 1)
+        for expert in range(1, count):
+            one = self.matrix(*read(expert), gated)
+            data[expert] = one.data
+            if bias is not None and one.bias is not None:
+                bias[expert] = one.bias
+        return Matrix(data, bias, gated)
+
+    def state_floats(self, spec: MambaSpec) -> int:
+        return mamba.state_floats(spec)
 
     def kv_token_bytes(self, spec: AttentionSpec) -> int:
         return spec.kv_heads * 2 * spec.head_dim * self.dtype.itemsize
@@ -59,13 +81,13 @@ class CudaOps:
         return graphs.Graphs(self._card, forward)
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
-        _each_row(rows.copy_rows, table.data, [ids], out, ACCUMULATE=accumulate)
+        _each_row(rows.copy_rows, table.data, [ids, float(table.scale)], out, ACCUMULATE=accumulate)
 
     def convert(self, x: Tensor, out: Tensor) -> None:
-        _each_row(rows.copy_rows, x, [None], out, ACCUMULATE=False)
+        _each_row(rows.copy_rows, x, [None, 1.0], out, ACCUMULATE=False)
 
-    def norm(self, x: Tensor, norm: Norm, out: Tensor, /) -> None:
-        _each_row(rows.norm, x, [norm.gain, norm.bias, float(norm.eps)], out)
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, /, accumulate: bool = False) -> None:
+        _each_row(rows.norm, x, [norm.gain, norm.bias, float(norm.eps)], out, ACCUMULATE=accumulate)
 
     def linear(
         self,
@@ -77,6 +99,12 @@ class CudaOps:
     ) -> None:
         self.products.run(x, matrix, out, activation, accumulate)
 
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, experts: ExpertWeights, batch: Batch, out: Tensor, /
+    ) -> None:
+        launcher = self._experts(batch, experts.down.data.shape, experts.spec.chosen)
+        launcher.run(x, logits, experts, out)
+
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
         attention = self._attention(batch, spec.heads, spec.kv_heads, spec.head_dim)
         attention.plan(rows)
@@ -85,6 +113,9 @@ class CudaOps:
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, plan: Any, out: Tensor, /) -> None:
         attention, table = plan
         attention.run(qkv, heads, pages, table, out)
+
+    convolve = staticmethod(mamba.run_convolution)
+    recur = staticmethod(mamba.run_recurrence)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         reals = np.array([(d.temperature, d.top_p, d.min_p) for d in draws], np.float32)

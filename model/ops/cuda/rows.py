@@ -15,6 +15,7 @@ def norm(
     out: Pointer,
     out_stride: Scalar,
     width: Scalar,
+    ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,  # a power of two that holds `width`
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
@@ -26,7 +27,10 @@ def norm(
     values *= tl.load(gain + column, inside)
     if bias is not None:
         values += tl.load(bias + column, inside)
-    tl.store(out + row * out_stride + column, values, inside)
+    cells = out + row * out_stride + column
+    if ACCUMULATE:
+        values += tl.load(cells, inside)
+    tl.store(cells, values, inside)
 
 
 @kernel
@@ -34,6 +38,7 @@ def copy_rows(
     x: Pointer,
     x_stride: Scalar,
     ids: Pointer,  # which row of x goes to each row of out; None for the same one
+    scale: Scalar,
     out: Pointer,
     out_stride: Scalar,
     width: Scalar,
@@ -42,7 +47,7 @@ def copy_rows(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     source = row if ids is None else tl.load(ids + row)
-    values = tl.load(x + source * x_stride + column, column < width).to(tl.float32)
+    values = tl.load(x + source * x_stride + column, column < width).to(tl.float32) * scale
     cells = out + row * out_stride + column
     if ACCUMULATE:
         values += tl.load(cells, column < width)
