@@ -29,6 +29,8 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install -c constraints.txt -e .
 	touch $@
 
+# speculators is the tests' reference for EAGLE heads. Its requirements would downgrade transformers.
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@
