@@ -9,6 +9,7 @@ import pytest
 
 from kvlens.model.ops.cpu import jit
 
+FILES = "ops", "attention", "experts", "mamba"
 AVX2 = ["avx", "avx2", "fma"]
 TARGETS = {
     "avx512f": ("skylake-avx512", [*AVX2, "avx512f", "avx512bw", "avx512vl", "avx512dq"]),
@@ -25,6 +26,6 @@ def test_ops_on(name):
         "NUMBA_CPU_NAME": processor,
         "NUMBA_CPU_FEATURES": ",".join(f"+{f}" for f in features),
     }
-    tests = Path(__file__).with_name("test_ops.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu and bfloat16", tests]
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in FILES]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cpu and bfloat16", *tests]
     subprocess.run(command, env=os.environ | target, check=True)

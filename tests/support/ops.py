@@ -1,11 +1,14 @@
 """Inputs for the tests of ops, and how close their outputs must be."""
 
+import numpy as np
 import torch
 
+from kvlens.model.batch import Pages
 from kvlens.model.layout import Layout
-from kvlens.model.spec import LayerSpec, ModelSpec
+from kvlens.model.spec import AttentionSpec, LayerSpec, ModelSpec
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+NO_PAGES = [Pages(np.zeros((16, 1), np.int32))]  # for a chunk that no attention op sees
 
 
 def noise(*shape):
@@ -19,6 +22,9 @@ def placed(ops, rows, dtype=torch.float32):
 
 
 def layout_of(ops, mixers, max_tokens, block_size=16):
+    """Every model has attention, whose heads give the frames their shape."""
+    if not any(isinstance(mixer, AttentionSpec) for mixer in mixers):
+        mixers = [*mixers, AttentionSpec(3, 3, 10, 1.0, None, None)]
     layers = tuple(LayerSpec(None, mixer, None, None) for mixer in mixers)
     return Layout(ModelSpec(None, layers, None, None, max_tokens), ops, block_size, max_tokens)
 

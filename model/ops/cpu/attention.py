@@ -2,7 +2,8 @@
 
 Keys are taken in splits that start at multiples of SPLIT, with a running softmax. A span's rows go
 through their common tiles in one product, then each token carries its sums on through its own
-tiles: the same additions in the same order as if it were alone.
+tiles: the same additions in the same order as if it were alone. Tiles at the start of a window
+are masked for some rows, so each token takes those by itself first.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvlens.model.ops.cpu.jit import Pointer, inlined, subroutine
-from kvlens.model.ops.cpu.pages import TILE, Attention, prepare_head
+from kvlens.model.ops.cpu.pages import TILE, Attention, first_seen, prepare_head
 from kvlens.model.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -25,7 +26,7 @@ from kvlens.model.ops.cpu.simd import (
     pointer_to,
     splat,
     store,
-    write,
+    store_lanes,
 )
 from kvlens.model.ops.cpu.spans import FIELDS, MAX_QUERIES
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
@@ -34,6 +35,7 @@ from kvlens.model.ops.cpu.tile import PANEL, STRIPS, multiply, steps_per_line
 SPLIT = 256
 SPLIT_TILES = SPLIT // TILE
 SCORE_STRIDE = SPLIT + PANEL + 2 * LANES  # a product may overrun by a panel
+FLOOR = -1e30  # a peak before any key; finite, so that a split with none changes no bit
 
 
 class Work(NamedTuple):
@@ -48,7 +50,8 @@ class Work(NamedTuple):
     sums: Pointer  # [query][sum_stride]: the weighted values so far
     sum_stride: int
     head: Pointer  # [padded_dim]
-    last_values: Pointer  # a tile's values, less the tokens past the query
+    first_values: Pointer  # a tile's values, less the tokens before the window
+    last_values: Pointer  # and less those past the query
     strips: Pointer
     ahead: Pointer
 
@@ -68,6 +71,7 @@ def attend(arguments: Pointer, worker: Worker) -> None:
         sum_stride,
         scratch(worker, dim, real),
         scratch(worker, TILE * dim, op.pages[0]),
+        scratch(worker, TILE * dim, op.pages[0]),
         scratch(worker, SPLIT_TILES * STRIPS, op.pages),
         scratch(worker, SPLIT_TILES * STRIPS, op.pages),
     )
@@ -84,23 +88,43 @@ def _attend_span(
 ) -> None:
     group, queries = op.group, count * op.group
     pages = op.pages + kv_head * op.head_stride
-    longest, visible = 0, common  # `visible` tiles are common, and masked for no row
+    # Some row sees each tile from `earliest` to `latest`. Those from `clear` to `visible` are
+    # common, and masked for no row.
+    earliest, clear, visible, latest = first_seen(op, first) // TILE, 0, common, 0
     for row in range(first, first + count):
-        longest = max(longest, op.positions[row] + 1)
+        earliest = min(earliest, first_seen(op, row) // TILE)
+        clear = max(clear, ceil_div(first_seen(op, row), TILE))
         visible = min(visible, op.positions[row] // TILE)
+        latest = max(latest, op.positions[row] // TILE + 1)
+    visible = max(visible, clear)
     _begin(op, work, kv_head, first, queries)
-    for low in range(0, ceil_div(longest, TILE), SPLIT_TILES):
-        high = low + SPLIT_TILES
+    for split in range(earliest // SPLIT_TILES, ceil_div(latest, SPLIT_TILES)):
+        low, high = max(split * SPLIT_TILES, earliest), (split + 1) * SPLIT_TILES
         _score(op, work, pages, first, 0, queries, low, min(high, common))
         for token in range(count if high > common else 0):
-            end = min(high, op.positions[first + token] // TILE + 1)
-            _score(op, work, pages, first + token, token * group, group, max(low, common), end)
-        _soften(op, work, first, count, low * TILE)
-        _mix(op, work, pages, first, 0, queries, low, min(high, visible))
+            start, end = _seen_tiles(op, first + token, max(low, common), high)
+            _score(op, work, pages, first + token, token * group, group, start, end)
+        _soften(op, work, first, count, split * SPLIT)
+        for token in range(count if low < clear else 0):
+            start, end = _seen_tiles(op, first + token, low, min(high, clear))
+            _mix(op, work, pages, first + token, token * group, group, start, end)
+        _mix(op, work, pages, first, 0, queries, max(low, clear), min(high, visible))
         for token in range(count if high > visible else 0):
-            end = min(high, op.positions[first + token] // TILE + 1)
-            _mix(op, work, pages, first + token, token * group, group, max(low, visible), end)
+            start, end = _seen_tiles(op, first + token, max(low, visible), high)
+            _mix(op, work, pages, first + token, token * group, group, start, end)
     _end(op, work, kv_head, first, queries)
+
+
+@inlined
+def _seen_tiles(op: Attention, row: int, low: int, high: int) -> tuple[int, int]:
+    return max(low, first_seen(op, row) // TILE), min(high, op.positions[row] // TILE + 1)
+
+
+@inlined
+def _seen_keys(op: Attention, row: int, start: int) -> tuple[int, int]:
+    """Within the split at `start`. If the row sees none there, the range is (0, 0)."""
+    low, high = max(first_seen(op, row) - start, 0), min(SPLIT, op.positions[row] + 1 - start)
+    return (low, high) if low < high else (0, 0)
 
 
 @inlined
@@ -113,25 +137,26 @@ def _begin(op: Attention, work: Work, kv_head: int, first: int, queries: int) ->
         for at in range(0, work.sum_stride, LANES):
             store(work.sums + (query * work.sum_stride + at), splat(0.0))
         store(work.totals + query * LANES, splat(0.0))
-        work.peaks[query] = -np.inf
+        work.peaks[query] = FLOOR
+        if op.has_sinks:
+            work.peaks[query] = op.sinks[kv_head * op.group + member] * LOG2_E
+            work.totals[query * LANES] = 1
 
 
 @inlined
 def _end(op: Attention, work: Work, kv_head: int, first: int, queries: int) -> None:
-    whole = op.head_dim // LANES * LANES
     for query in range(queries):
         token, member = divmod(query, op.group)
         out = op.out + (
             (first + token) * op.out_stride + (kv_head * op.group + member) * op.head_dim
         )
-        sums, total = (
-            work.sums + query * work.sum_stride,
-            lane_sum(load(work.totals + query * LANES)),
-        )
-        for at in range(0, whole, LANES):
-            store(out + at, load(sums + at) / splat(total))
-        for i in range(whole, op.head_dim):
-            write(out + i, sums[i] / total)
+        sums = work.sums + query * work.sum_stride
+        total = splat(lane_sum(load(work.totals + query * LANES)))
+        blind = op.positions[first + token] < op.first_key
+        for at in range(0, op.head_dim, LANES):
+            store_lanes(
+                out + at, op.head_dim - at, splat(0.0) if blind else load(sums + at) / total
+            )
 
 
 @inlined
@@ -172,15 +197,15 @@ def _soften(op: Attention, work: Work, first: int, count: int, start: int) -> No
     """
     scale = np.float32(op.scale * LOG2_E)
     for token in range(count):
-        length = min(SPLIT, op.positions[first + token] + 1 - start)
+        low, high = _seen_keys(op, first + token, start)
         for query in range(token * op.group, (token + 1) * op.group):
-            peak = _masked_peak(work.scores + query * SCORE_STRIDE, length) * scale
+            peak = _masked_peak(work.scores + query * SCORE_STRIDE, low, high) * scale
             peak = max(work.peaks[query], peak)
             work.decays[query], work.peaks[query] = work.peaks[query] - peak, peak
     for query in range(0, count * op.group, LANES):
         store(work.decays + query, exp2(load(work.decays + query)))
     for token in range(count):
-        length = min(SPLIT, op.positions[first + token] + 1 - start)
+        low, high = _seen_keys(op, first + token, start)
         for query in range(token * op.group, (token + 1) * op.group):
             scores, weights = (
                 work.scores + query * SCORE_STRIDE,
@@ -188,7 +213,7 @@ def _soften(op: Attention, work: Work, first: int, count: int, start: int) -> No
             )
             decay, shift = splat(work.decays[query]), splat(-work.peaks[query])
             total = load(work.totals + query * LANES) * decay
-            for at in range(0, length, LANES):
+            for at in range(low // LANES * LANES, high, LANES):
                 weight = exp2(fma(load(scores + at), splat(scale), shift))
                 total = total + weight
                 store(weights + at, weight)
@@ -199,14 +224,16 @@ def _soften(op: Attention, work: Work, first: int, count: int, start: int) -> No
 
 
 @inlined
-def _masked_peak(scores: Pointer, length: int) -> np.float32:
-    """The highest of `length` scores. The rest of the last vector is set to minus infinity."""
+def _masked_peak(scores: Pointer, low: int, high: int) -> np.float32:
+    """The highest of scores `low` to `high`. The rest of their vectors become minus infinity."""
     peaks = splat(-np.inf)
-    if length > 0:
-        last = (length - 1) // LANES * LANES
-        peaks = first_lanes(length - last, load(scores + last), peaks)
+    if low < high:
+        first, last = low // LANES * LANES, (high - 1) // LANES * LANES
+        if low > first:
+            store(scores + first, first_lanes(low - first, peaks, load(scores + first)))
+        peaks = first_lanes(high - last, load(scores + last), peaks)
         store(scores + last, peaks)
-        for at in range(0, last, LANES):
+        for at in range(first, last, LANES):
             peaks = maximum(load(scores + at), peaks)
     peak: np.float32 = lane_max(peaks)
     return peak
@@ -227,12 +254,21 @@ def _mix(
     if low >= high:
         return
     dim, lines = op.padded_dim, TILE // steps_per_line(pages)
+    first, skipped = divmod(first_seen(op, row), TILE)
     last, token = divmod(op.positions[row], TILE)
+    if skipped == 0 or first == last:
+        first = -1  # no tile is masked at its start alone
+    if low == first:
+        stored = _keys(op, pages, row, first) + TILE * dim
+        _select_values(stored, dim, skipped, TILE, work.first_values)
     if high > last:
-        _select_values(_keys(op, pages, row, last) + TILE * dim, dim, token + 1, work.last_values)
+        stored = _keys(op, pages, row, last) + TILE * dim
+        _select_values(stored, dim, first_seen(op, row) - last * TILE, token + 1, work.last_values)
     for column in range(0, dim, PANEL):
         for tile in range(low, high):
             values = work.last_values if tile == last else _keys(op, pages, row, tile) + TILE * dim
+            if tile == first:
+                values = work.first_values
             later = _keys(op, pages, row, min(tile + SPLIT_TILES, last))
             for strip in range(STRIPS):
                 offset = min(column + strip * LANES, dim - LANES) * TILE
@@ -247,12 +283,18 @@ def _mix(
 
 
 @inlined
-def _select_values(values: Pointer, dim: int, tokens: int, out: Pointer) -> None:
-    """Copy a tile's values with zeros past `tokens`: a stale NaN times a weight of 0 is NaN."""
+def _select_values(values: Pointer, dim: int, low: int, high: int, out: Pointer) -> None:
+    """Copy a tile's values, as zeros outside tokens `low` to `high`: a stale NaN times 0 is NaN."""
     steps = steps_per_line(values)
     source, target = pointer_to(values, np.uint32(0)), pointer_to(out, np.uint32(0))
     for line in range(dim // steps):
-        kept = min(max(tokens - line % (TILE // steps) * steps, 0), steps)
-        mask = np.uint32((1 << (32 // steps * kept)) - 1)
+        token = line % (TILE // steps) * steps
+        mask = np.uint32(_low_bits(high - token, steps) & ~_low_bits(low - token, steps))
         for lane in range(line * LANES, (line + 1) * LANES):
             target[lane] = source[lane] & mask
+
+
+@inlined
+def _low_bits(tokens: int, steps: int) -> int:
+    """The bits of the first `tokens` tokens, in a word that holds `steps` of them."""
+    return (1 << (32 // steps * min(max(tokens, 0), steps))) - 1

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvlens.model.host import Arena
 from kvlens.model.ops.cpu.jit import Pointer, Vector, inlined
 from kvlens.model.ops.cpu.simd import (
     LANES,
@@ -16,9 +15,11 @@ from kvlens.model.ops.cpu.simd import (
     fma,
     load,
     maximum,
+    minimum,
     read,
     splat,
     store,
+    times_sigmoid,
     where_above,
 )
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
@@ -27,6 +28,8 @@ from kvlens.model.spec import Activation
 
 ROW_BLOCK = 144  # rows that a job takes past one panel
 DEPTH_BLOCK = 1024  # lines of a panel that stay in the L2 cache while the rows go past
+BLOCK_FIELDS = 3
+CLAMPED = -1  # in place of an Activation: a ClampedGate
 SILU, GELU, GELU_TANH, RELU = (
     int(kind) for kind in (Activation.SILU, Activation.GELU, Activation.GELU_TANH, Activation.RELU)
 )
@@ -40,15 +43,13 @@ def arrange(outputs: Tensor, gated: bool) -> Tensor:
     return torch.unflatten(halves, 1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
 
 
-def pack(weight: Tensor, gated: bool, dtype: torch.dtype, arena: Arena) -> Tensor:
-    """[outputs, inputs] as [strip, line, LANES, steps of depth in a line]."""
+def pack(weight: Tensor, gated: bool, dtype: torch.dtype) -> Tensor:
+    """[outputs, inputs] as a view of [strip, line, LANES] in int32, each a lane of a line."""
     steps = 4 // dtype.itemsize
     if weight.shape[1] % steps:
         weight = torch.nn.functional.pad(weight, (0, 1))
     words = arrange(weight, gated).to(dtype).contiguous().view(torch.int32)
-    strips = torch.unflatten(words, 0, (-1, LANES)).transpose(1, 2)
-    packed = arena.allocate(tuple(strips.shape), torch.int32).copy_(strips)
-    return packed.unsqueeze(-1).view(dtype)
+    return torch.unflatten(words, 0, (-1, LANES)).transpose(1, 2)
 
 
 class Linear(NamedTuple):
@@ -60,10 +61,17 @@ class Linear(NamedTuple):
     bias: Pointer
     has_bias: bool
     activation: int
+    alpha: float  # this and the limit are a ClampedGate's
+    limit: float
     gated: bool
+    scale: float
     accumulate: bool
     out: Pointer
     out_stride: int
+    # If routed, weights and biases are a stack of experts'. `blocks` then has its own length, and
+    # for each block of up to ROW_BLOCK rows: the first, the one after the last, and the expert.
+    routed: bool
+    blocks: Pointer
 
 
 def linear(arguments: Pointer, worker: Worker) -> None:
@@ -72,36 +80,52 @@ def linear(arguments: Pointer, worker: Worker) -> None:
     line = LANES * steps
     sums = scratch(worker, ROW_BLOCK * PANEL, np.float32(0))
     strips, ahead = scratch(worker, STRIPS, op.weight), scratch(worker, STRIPS, op.weight)
-    blocks = ceil_div(rows, ROW_BLOCK)
+    blocks = op.blocks[0] if op.routed else ceil_div(rows, ROW_BLOCK)
     while take_job(worker, blocks * op.panels):
         block, panel = divmod(worker.job, op.panels)
-        first = rows * block // blocks
-        count = rows * (block + 1) // blocks - first
+        if op.routed:
+            entry = op.blocks + (1 + block * BLOCK_FIELDS)
+            first, end, stored = entry[0], entry[1], entry[2] * op.panels + panel
+        else:
+            first, end, stored = rows * block // blocks, rows * (block + 1) // blocks, panel
+        count = end - first
         for start in range(0, op.lines, DEPTH_BLOCK):
             lines = min(DEPTH_BLOCK, op.lines - start)
             lead = lines if start + lines < op.lines else STRIPS * op.lines - start
             for strip in range(STRIPS):
-                strips[strip] = op.weight + ((panel * STRIPS + strip) * op.lines + start) * line
+                strips[strip] = op.weight + ((stored * STRIPS + strip) * op.lines + start) * line
                 ahead[strip] = strips[strip] + lead * line
             x = op.x + (first * op.x_stride + start * steps)
             multiply(count, x, op.x_stride, strips, ahead, True, 1, lines, sums, PANEL, start > 0)
         for row in range(count):
-            _finish(op, sums + row * PANEL, panel, op.out + (first + row) * op.out_stride)
+            out = op.out + (first + row) * op.out_stride
+            _finish(op, sums + row * PANEL, op.bias + stored * PANEL, panel, out)
 
 
 @inlined
-def _finish(op: Linear, sums: Pointer, panel: int, out: Pointer) -> None:
+def _finish(op: Linear, sums: Pointer, bias: Pointer, panel: int, out: Pointer) -> None:
     """One row of one panel: bias, activation, gate, and the store."""
     if op.has_bias:
         for at in range(0, PANEL, LANES):
-            store(sums + at, load(sums + at) + load(op.bias + (panel * PANEL + at)))
+            store(sums + at, load(sums + at) + load(bias + at))
     shift = 1 if op.gated else 0
     for at in range(0, PANEL >> shift, LANES):
-        value = _activate(load(sums + (at << shift)), op.activation)
-        if op.gated:
-            value = value * load(sums + (2 * at + LANES))
+        value = load(sums + (at << shift))
+        if op.activation == CLAMPED:
+            value = _clamped(value, load(sums + (2 * at + LANES)), op.alpha, op.limit)
+        else:
+            value = _activate(value, op.activation)
+            if op.gated:
+                value = value * load(sums + (2 * at + LANES))
+        value = value * splat(op.scale)
         cell = out + (panel * (PANEL >> shift) + at)
         store(cell, load(cell) + value if op.accumulate else value)
+
+
+@inlined
+def _clamped(gate: Vector, value: Vector, alpha: float, limit: float) -> Vector:
+    gate, value = minimum(splat(limit), gate), maximum(splat(-limit), minimum(splat(limit), value))
+    return times_sigmoid(gate, gate * splat(alpha)) * (value + splat(1.0))
 
 
 @inlined
@@ -112,7 +136,7 @@ def _activate(x: Vector, activation: int) -> Vector:
         z = x
         if activation == GELU_TANH:
             z = x * fma(x * x, splat(0.044715 * 1.5957691216), splat(1.5957691216))
-        return x / (one + exp2(maximum(z, splat(-80.0)) * splat(-LOG2_E)))
+        return times_sigmoid(x, z)
     if activation == GELU:
         # erfc(|x| / sqrt(2)) within 1.5e-7: Abramowitz and Stegun, 7.1.26.
         t = one / fma(maximum(x, zero - x), splat(0.3275911 * 0.5**0.5), one)
@@ -128,6 +152,7 @@ class Embed(NamedTuple):
     table: Pointer
     lines: int
     width: int
+    scale: float
     accumulate: bool
     out: Pointer
     out_stride: int
@@ -145,5 +170,5 @@ def embed(arguments: Pointer, worker: Worker) -> None:
             op.out + row * op.out_stride,
         )
         for i in range(op.width):
-            value = read(column + (i // steps * LANES * steps + i % steps))
+            value = read(column + (i // steps * LANES * steps + i % steps)) * np.float32(op.scale)
             out[i] = out[i] + value if op.accumulate else value

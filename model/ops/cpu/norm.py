@@ -15,7 +15,7 @@ from kvlens.model.ops.cpu.simd import (
     splat,
     store,
 )
-from kvlens.model.ops.cpu.team import Worker, take_job
+from kvlens.model.ops.cpu.team import Worker, scratch, take_job
 
 ROWS_PER_JOB = 8
 
@@ -50,17 +50,24 @@ class Normalize(NamedTuple):
     bias: Pointer
     centered: bool
     eps: float
+    accumulate: bool
     out: Pointer
     out_stride: int
 
 
 def norm(arguments: Pointer, worker: Worker) -> None:
     op = arguments[0]
+    term = scratch(worker, op.width + LANES, np.float32(0))
     while take_job(worker, ceil_div(worker.rows, ROWS_PER_JOB)):
         first = worker.job * ROWS_PER_JOB
         for row in range(first, min(first + ROWS_PER_JOB, worker.rows)):
             x, out = op.x + row * op.x_stride, op.out + row * op.out_stride
-            normalize(x, op.width, op.gain, op.bias, op.centered, op.eps, out)
+            if op.accumulate:
+                normalize(x, op.width, op.gain, op.bias, op.centered, op.eps, term)
+                for at in range(0, op.width, LANES):
+                    store(out + at, load(out + at) + load(term + at))
+            else:
+                normalize(x, op.width, op.gain, op.bias, op.centered, op.eps, out)
 
 
 class Convert(NamedTuple):

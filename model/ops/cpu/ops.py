@@ -1,7 +1,9 @@
 """`Ops` on the CPU: each op becomes a kernel call, run now or recorded into a program."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,15 +12,38 @@ from torch import Tensor
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device, Host
 from kvlens.model.host import Arena, allocate
-from kvlens.model.ops.cpu import attention, linear, norm, pages, sampling, spans
+from kvlens.model.ops.cpu import attention, experts, linear, mamba, norm, pages, sampling, spans
 from kvlens.model.ops.cpu.jit import BUILD, NATIVE_BFLOAT16
 from kvlens.model.ops.cpu.program import Call, Kernel, Program, Threads
 from kvlens.model.ops.cpu.simd import LANES
 from kvlens.model.ops.cpu.tile import PANEL
-from kvlens.model.ops.interface import SCORE_WORDS, Draw, Heads, Matrix, Norm
-from kvlens.model.spec import Activation, AttentionSpec
+from kvlens.model.ops.interface import (
+    SCORE_WORDS,
+    Draw,
+    ExpertWeights,
+    Heads,
+    MambaWeights,
+    Matrix,
+    Norm,
+    StatePart,
+    Unpacked,
+)
+from kvlens.model.spec import Activation, AttentionSpec, ClampedGate, MambaSpec
 
 ABSENT = torch.zeros(1)  # stands for a float32 argument that a flag turns off
+NO_BLOCKS = torch.zeros(1, dtype=torch.int64)
+
+
+class Pairs(NamedTuple):
+    """Scratch for experts, with a row for each (row, chosen expert)."""
+
+    choices: Tensor
+    weights: Tensor
+    places: Tensor
+    blocks: Tensor
+    inputs: Tensor
+    inner: Tensor
+    outputs: Tensor
 
 
 class CpuOps:
@@ -32,6 +57,7 @@ class CpuOps:
         self.identity = f"cpu-{BUILD}"
         self._threads, self._arena = Threads(threads), Arena()
         self._recording: list[Call] | None = None
+        self._pairs = cache(self._new_pairs)
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         # Kernels write whole panels and read whole vectors. The odd cache line at the end also
@@ -40,13 +66,30 @@ class CpuOps:
         return self._arena.allocate((rows, stride), dtype)[:, :width]
 
     def constant(self, values: Tensor) -> Tensor:
-        room = self._arena.allocate((_round_up(values.numel(), LANES),), torch.float32)
+        # A vector that starts at any value may be read whole.
+        room = self._arena.allocate((values.numel() + LANES,), torch.float32)
         return room[: values.numel()].view(values.shape).copy_(values)
 
     def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
-        if bias is not None:
-            bias = self.constant(linear.arrange(bias, gated))
-        return Matrix(linear.pack(weight, gated, self.dtype, self._arena), bias, gated)
+        alone = self.stack(lambda _: (weight, bias), 1, gated)
+        return replace(alone, data=alone.data[0])
+
+    def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
+        """The data is [expert, strip, line, LANES, steps of depth in a line]."""
+        biases = []
+        for expert in range(count):
+            weight, bias = read(expert)
+            words = linear.pack(weight, gated, self.dtype)
+            if expert == 0:
+                data = self._arena.allocate((count, *words.shape), torch.int32)
+            data[expert] = words
+            if bias is not None:
+                biases.append(linear.arrange(bias, gated))
+        bias = self.constant(torch.cat(biases)) if biases else None
+        return Matrix(data.unsqueeze(-1).view(self.dtype), bias, gated)
+
+    def state_floats(self, spec: MambaSpec) -> int:
+        return sum(mamba.state_floats(spec))
 
     def kv_token_bytes(self, spec: AttentionSpec) -> int:
         return spec.kv_heads * 2 * _round_up(spec.head_dim, LANES) * self.dtype.itemsize
@@ -69,19 +112,22 @@ class CpuOps:
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
         lines, width = table.data.shape[1], out.shape[1]
-        arguments = linear.Embed(ids, table.data, lines, width, accumulate, *_strided(out))
+        arguments = linear.Embed(
+            ids, table.data, lines, width, float(table.scale), accumulate, *_strided(out)
+        )
         self._launch(linear.embed, arguments, len(ids))
 
     def convert(self, x: Tensor, out: Tensor) -> None:
         self._launch(norm.convert, norm.Convert(*_strided(x), x.shape[1], *_strided(out)), len(x))
 
-    def norm(self, x: Tensor, weights: Norm, out: Tensor, /) -> None:
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, /, accumulate: bool = False) -> None:
         arguments = norm.Normalize(
             *_strided(x),
             x.shape[1],
             weights.gain,
             *_optional(weights.bias),
             float(weights.eps),
+            accumulate,
             *_strided(out),
         )
         self._launch(norm.norm, arguments, len(x))
@@ -94,19 +140,27 @@ class CpuOps:
         activation: Activation = Activation.NONE,
         accumulate: bool = False,
     ) -> None:
-        strips, lines = matrix.data.shape[:2]
-        arguments = linear.Linear(
-            *_strided(x),
-            matrix.data,
-            strips * LANES // PANEL,
-            lines,
-            *_optional(matrix.bias),
-            int(activation),
-            matrix.gated,
-            accumulate,
-            *_strided(out),
+        self._linear(x, matrix, out, activation, accumulate)
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, weights: ExpertWeights, batch: Batch, out: Tensor, /
+    ) -> None:
+        spec, (rows, width) = weights.spec, x.shape
+        pairs = self._pairs(batch.max_rows * spec.chosen, width, spec.down.inputs, spec.count)
+        route = experts.Route(
+            *_strided(logits), spec.count, spec.chosen, bool(spec.renormalize), *pairs[:4]
         )
-        self._launch(linear.linear, arguments, len(x))
+
+        def exchange(own: Tensor, paired: Tensor) -> experts.Exchange:
+            sides = *_strided(own), *_strided(paired)
+            return experts.Exchange(*sides, width, spec.chosen, pairs.places, pairs.weights)
+
+        self._launch(experts.choose_experts, route, rows)
+        self._launch(experts.sort_pairs, route, rows)
+        self._launch(experts.spread_rows, exchange(x, pairs.inputs), rows)
+        self._linear(pairs.inputs, weights.up, pairs.inner, spec.activation, blocks=pairs.blocks)
+        self._linear(pairs.inner, weights.down, pairs.outputs, Activation.NONE, blocks=pairs.blocks)
+        self._launch(experts.combine_pairs, exchange(out, pairs.outputs), rows)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
         plan = spans.Plan(
@@ -116,6 +170,8 @@ class CpuOps:
             page_shift=(batch.block_size // pages.TILE).bit_length() - 1,
             kv_heads=spec.kv_heads,
             group=spec.heads // spec.kv_heads,
+            window=spec.window or batch.max_tokens,
+            first_key=spec.first_key,
             spans=torch.zeros(1 + rows * spans.FIELDS, dtype=torch.int64),
         )
         self._launch(spans.plan_spans, plan, rows)
@@ -131,6 +187,10 @@ class CpuOps:
             head_dim=spec.head_dim,
             padded_dim=_round_up(spec.head_dim, LANES),
             scale=float(spec.scale),
+            window=layout.window,
+            first_key=layout.first_key,
+            sinks=_optional(heads.sinks)[0],
+            has_sinks=heads.sinks is not None,
             normed=query_norm is not None,
             query_gain=query_norm.gain if query_norm else ABSENT,
             key_gain=key_norm.gain if key_norm else ABSENT,
@@ -151,6 +211,23 @@ class CpuOps:
         )
         self._launch(pages.store_keys_and_values, arguments, len(qkv))
         self._launch(attention.attend, arguments, len(qkv))
+
+    def convolve(self, x: Tensor, weights: MambaWeights, state: StatePart, out: Tensor, /) -> None:
+        after_heads = state._replace(offset=state.offset + mamba.state_floats(weights.spec)[0])
+        arguments = mamba.describe(x, out, ABSENT, ABSENT, weights, after_heads)
+        self._launch(mamba.convolve, arguments, len(x))
+
+    def recur(
+        self,
+        x: Tensor,
+        steps: Tensor,
+        gate: Tensor,
+        weights: MambaWeights,
+        state: StatePart,
+        out: Tensor,
+        /,
+    ) -> None:
+        self._launch(mamba.recur, mamba.describe(x, out, steps, gate, weights, state), len(x))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         reals, integers, edits = [], [], 0
@@ -175,6 +252,50 @@ class CpuOps:
         arguments = sampling.Score(*_strided(logits), logits.shape[1], tokens, out)
         self._launch(sampling.score, arguments, len(tokens))
         return out
+
+    def _linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        out: Tensor,
+        activation: Activation | ClampedGate,
+        accumulate: bool = False,
+        blocks: Tensor = NO_BLOCKS,
+    ) -> None:
+        strips, lines = matrix.data.shape[-4:-2]
+        if isinstance(activation, ClampedGate):
+            kind, alpha, limit = linear.CLAMPED, float(activation.alpha), float(activation.limit)
+        else:
+            kind, alpha, limit = int(activation), 0.0, 0.0
+        arguments = linear.Linear(
+            *_strided(x),
+            matrix.data,
+            strips * LANES // PANEL,
+            lines,
+            *_optional(matrix.bias),
+            kind,
+            alpha,
+            limit,
+            matrix.gated,
+            float(matrix.scale),
+            accumulate,
+            *_strided(out),
+            blocks is not NO_BLOCKS,
+            blocks,
+        )
+        self._launch(linear.linear, arguments, len(x))
+
+    def _new_pairs(self, count: int, width: int, inner: int, experts: int) -> Pairs:
+        blocks = experts + count // linear.ROW_BLOCK
+        return Pairs(
+            choices=torch.zeros(count, dtype=torch.int64),
+            weights=torch.zeros(count),
+            places=torch.zeros(count, dtype=torch.int64),
+            blocks=torch.zeros(1 + blocks * linear.BLOCK_FIELDS, dtype=torch.int64),
+            inputs=self.buffer(count, width, self.operand_dtype),
+            inner=self.buffer(count, inner, self.operand_dtype),
+            outputs=self.buffer(count, width, torch.float32),
+        )
 
     def _launch(self, kernel: Kernel, arguments: tuple[Any, ...], rows: int) -> None:
         call = Call(kernel, arguments)

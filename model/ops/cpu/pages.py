@@ -5,7 +5,7 @@ are the tokens, then its values, as strips whose depth is the tokens. Heads are 
 to whole vectors.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,10 @@ class Attention(NamedTuple):
     head_dim: int
     padded_dim: int
     scale: float
+    window: int  # at least the longest sequence, for full attention
+    first_key: int
+    sinks: Pointer
+    has_sinks: bool
     normed: bool
     query_gain: Pointer
     key_gain: Pointer
@@ -46,6 +50,13 @@ class Attention(NamedTuple):
     spans: Pointer
     out: Pointer  # [row][query head][head_dim]
     out_stride: int
+
+
+@inlined
+def first_seen(op: Any, row: int) -> int:
+    """The position of the earliest key that the row sees."""
+    position: int = max(op.first_key, op.positions[row] - op.window + 1)
+    return position
 
 
 @inlined

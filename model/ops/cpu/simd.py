@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from kvlens.model.ops.cpu.jit import NATIVE_BFLOAT16, Value, Vector, inlined, intrinsic
+from kvlens.model.ops.cpu.jit import NATIVE_BFLOAT16, Pointer, Value, Vector, inlined, intrinsic
 
 LANES = 16
 LOG2_E = 1.4426950408889634
@@ -151,6 +151,21 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
 
 
 @intrinsic
+def _lane(_: Any, x: Any, index: Any) -> Any:
+    return types.float32(vector, types.intp), lambda c, b, s, a: b.extract_element(*a)
+
+
+@inlined
+def store_lanes(pointer: Pointer, count: int, x: Vector) -> None:
+    """Store the first `count` lanes, and touch nothing past them."""
+    if count >= LANES:
+        store(pointer, x)
+    else:
+        for lane in range(count):
+            write(pointer + lane, _lane(x, lane))
+
+
+@intrinsic
 def splat(_: Any, scalar: Any) -> Any:
     return vector(types.float32), lambda c, b, s, a: emit_splat(b, a[0])
 
@@ -232,6 +247,12 @@ def maximum(x: Vector, y: Vector) -> Vector:
 
 
 @inlined
+def minimum(x: Vector, y: Vector) -> Vector:
+    """y where either is NaN."""
+    return where_above(y, x, x, y)
+
+
+@inlined
 def exp2(x: Vector) -> Vector:
     """2**x for x <= 127, within 2e-7. It is exactly 1 at 0, and exactly 0 below -126.5."""
     x = maximum(splat(-127.0), x)
@@ -243,6 +264,11 @@ def exp2(x: Vector) -> Vector:
     power = fma(power, fraction, splat(0.2402224208))
     power = fma(power, fraction, splat(0.6931469776))
     return fma(power, fraction, splat(1.0)) * _power_of_two(biased)
+
+
+@inlined
+def times_sigmoid(x: Vector, z: Vector) -> Vector:
+    return x / (splat(1.0) + exp2(maximum(z, splat(-80.0)) * splat(-LOG2_E)))
 
 
 @inlined

@@ -7,7 +7,7 @@ saves reading pages again; it changes no sum.
 from typing import NamedTuple
 
 from kvlens.model.ops.cpu.jit import Pointer, inlined
-from kvlens.model.ops.cpu.pages import TILE
+from kvlens.model.ops.cpu.pages import TILE, first_seen
 from kvlens.model.ops.cpu.team import Worker, take_job
 
 MAX_QUERIES = 48  # in a span, unless one token has more; their scores should stay in cache
@@ -23,6 +23,8 @@ class Plan(NamedTuple):
     page_shift: int
     kv_heads: int
     group: int
+    window: int
+    first_key: int
     # The number of spans, then for each: its first row, its rows, and the number of leading
     # tiles that are the same memory for all of them.
     spans: Pointer
@@ -58,6 +60,8 @@ def plan_spans(arguments: Pointer, worker: Worker) -> None:
 def _common_tiles(op: Plan, row: int, other: int, limit: int) -> int:
     limit = min(limit, op.positions[other] // TILE + 1)
     if op.owners[row] != op.owners[other]:
+        if max(first_seen(op, row), first_seen(op, other)) >= TILE:
+            return 0  # a window has moved on, and the pages before it are anyone's
         ours = op.tables + op.owners[row] * op.table_stride
         theirs = op.tables + op.owners[other] * op.table_stride
         for page in range(((limit - 1) >> op.page_shift) + 1):

@@ -1,0 +1,10 @@
+import pytest
+
+from support.devices import shared_ops
+
+
+@pytest.fixture(params=["bfloat16", "float32"])
+def ops(request, device):
+    """The interpreter's bfloat16 is wrong, so there float16 stands in."""
+    narrow = device == "interpreter" and request.param == "bfloat16"
+    return shared_ops(device, "float16" if narrow else request.param)

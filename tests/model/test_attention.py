@@ -1,0 +1,138 @@
+"""Attention against float64 torch, and each row against the same row in another batch."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from kvlens.model.batch import Batch, Chunk, Pages
+from kvlens.model.ops.interface import Heads, Norm
+from kvlens.model.spec import AttentionSpec
+from support.devices import OP_DEVICES
+from support.ops import check_close, layout_of, noise, placed
+
+pytestmark = pytest.mark.parametrize("device", OP_DEVICES)
+
+
+class Attending:
+    """One layer's pages, all NaN at first, and a sequence's projected rows."""
+
+    def __init__(self, ops, heads, kv_heads, dim, length, block_size=16, sinks=False, **limits):
+        self.ops, self.length, self.block_size = ops, length, block_size
+        self.spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, None, None, **limits)
+        self.qkv = noise(length, (heads + 2 * kv_heads) * dim)
+        angles = noise(length, dim // 2) * 3
+        self.rotary = torch.cat([angles.cos(), angles.sin()], 1)
+        self.gains = noise(2, dim) / 4 + 1
+        norms = (Norm(ops.constant(gain), None, 1e-3) for gain in self.gains)
+        self.sinks = noise(heads) + 2 if sinks else torch.full((heads,), -torch.inf)
+        sinks = ops.constant(self.sinks) if sinks else None
+        self.heads = Heads(self.spec, *norms, ops.constant(self.rotary), sinks)
+        count = -(-length // block_size)
+        self.pages = np.arange(2 * count, 0, -2, dtype=np.int32)[:, None]
+        self.storage = ops.kv_pages([self.spec], 2 * count + 1, block_size)
+        self.storage.fill_(torch.nan)
+
+    def first_seen(self, position):
+        return max(self.spec.first_key, position - (self.spec.window or self.length) + 1)
+
+    def held(self, start):
+        """Blocks before the window are in frame 0, which stays NaN."""
+        pages = self.pages.copy()
+        pages[: min(self.first_seen(start), start) // self.block_size] = 0
+        return pages
+
+    def step(self, *spans, write_from=0, padding=0):
+        """Attend to (start, end) spans in one batch, as sequences that share all their pages."""
+        ops, spec = self.ops, self.spec
+        qkv = torch.cat([self.qkv[start:end] for start, end in spans])
+        size = len(qkv) + padding
+        batch = Batch(layout_of(ops, [spec], self.length, self.block_size), size, len(spans))
+        batch.load(
+            [
+                Chunk([0] * (end - start), start, [Pages(self.held(start), write_from)])
+                for start, end in spans
+            ],
+            size,
+        )
+        out = ops.buffer(size, spec.heads * spec.head_dim, ops.operand_dtype)
+        plan = ops.plan_attention(batch, size, spec, batch.tables[0])
+        padded = torch.cat([qkv, torch.full((padding, qkv.shape[1]), torch.nan)])
+        ops.attend(placed(ops, padded), self.heads, self.storage[0], plan, out)
+        return out[: len(qkv)].cpu()
+
+    def reference(self):
+        spec, dim = self.spec, self.spec.head_dim
+        rows = self.qkv.double().view(self.length, -1, dim).transpose(0, 1)
+        *compared, values = rows.split([spec.heads, spec.kv_heads, spec.kv_heads])
+        cos, sin = self.rotary.chunk(2, 1)
+        for index, gain in enumerate(self.gains):
+            low, high = (functional.rms_norm(compared[index], (dim,), eps=1e-3) * gain).chunk(2, 2)
+            compared[index] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
+        queries, keys = compared
+        keys, values = (x.repeat_interleave(spec.heads // spec.kv_heads, 0) for x in (keys, values))
+        at = torch.arange(self.length)
+        lowest = torch.tensor([self.first_seen(position) for position in range(self.length)])
+        unseen = (at > at[:, None]) | (at < lowest[:, None])
+        scores = (queries @ keys.mT * spec.scale).masked_fill(unseen, -torch.inf)
+        scores = torch.cat([scores, self.sinks.view(-1, 1, 1).expand(-1, self.length, 1)], 2)
+        return (scores.softmax(2)[:, :, :-1].nan_to_num() @ values).transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((3, 1, 64, 600), {}),
+        ((2, 2, 10, 70), {}),
+        ((8, 2, 128, 70), {}),
+        ((71, 1, 80, 21), {}),
+        ((2, 1, 16, 600), {"window": 300, "sinks": True}),
+        ((2, 1, 16, 300), {"window": 24}),
+        ((2, 2, 10, 70), {"window": 1}),
+        ((8, 1, 80, 70), {"window": 32, "first_key": 3, "sinks": True}),
+        ((4, 2, 32, 70), {"sinks": True}),
+        ((4, 2, 32, 70), {"first_key": 1}),
+    ],
+    ids=str,
+)
+def test_attention(ops, shape, options):
+    first, length = Attending(ops, *shape, **options), shape[-1]
+    whole = first.step((0, length))
+    check_close(whole, first.reference(), ops.dtype)
+
+    chunked = Attending(ops, *shape, block_size=64, **options)
+    ends = [1, 2, 17, length - 2, length - 1, length]
+    assert torch.cat([chunked.step(span) for span in zip([0, *ends], ends, strict=False)]).equal(
+        whole
+    )
+
+    places = [place for place in (0, 15, 16, 20, 255, 256, 511, 512, 599) if place < length]
+    mixed = first.step(*((place, place + 1) for place in places), (3, 19), write_from=length)
+    assert mixed.equal(whole[[*places, *range(3, 19)]])
+
+
+@pytest.mark.parametrize(
+    ("options", "start", "end"),
+    [
+        ({"window": 24}, 270, 271),
+        ({"window": 24}, 275, 300),
+        ({"window": 5}, 41, 43),
+        ({"window": 100, "sinks": True}, 290, 300),
+        ({"first_key": 1}, 1, 40),
+    ],
+    ids=str,
+)
+def test_slots_that_no_row_sees_may_hold_nan(ops, options, start, end):
+    clean, stale = (Attending(ops, 2, 1, 16, end, **options) for _ in range(2))
+    stale.step((0, start), write_from=stale.first_seen(start))
+    assert stale.step((start, end)).equal(clean.step((0, end))[start:])
+
+
+@pytest.mark.parametrize("padding", [1, 40])
+def test_padding_rows_touch_no_page(ops, padding):
+    if not ops.batch_sizes(2):
+        pytest.skip("these ops pad no batch")
+    plain, padded = (Attending(ops, 4, 2, 32, 40) for _ in range(2))
+    for span in ((0, 37), (37, 38), (38, 40)):
+        assert padded.step(span, padding=padding).equal(plain.step(span))
+        assert padded.storage.view(torch.uint8).equal(plain.storage.view(torch.uint8))

@@ -1,0 +1,96 @@
+"""Experts against float64 torch, and each row against the same row in another batch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from kvlens.model.batch import Batch, Chunk
+from kvlens.model.ops.interface import ExpertWeights
+from kvlens.model.spec import Activation, ClampedGate, ExpertsSpec, LinearSpec, Stored
+from support.devices import OP_DEVICES
+from support.ops import NO_PAGES, check_close, layout_of, noise, placed
+
+pytestmark = pytest.mark.parametrize("device", OP_DEVICES)
+
+WIDTH, INNER, SCALE = 75, 41, 0.25
+
+
+class Mixing:
+    def __init__(self, ops, count, chosen, renormalize=True, activation=Activation.SILU):
+        self.ops, bias = ops, isinstance(activation, ClampedGate)
+        shapes = (count, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)
+        router, up, down = (LinearSpec({"": outputs}, inputs, bias) for outputs, inputs in shapes)
+        self.spec = ExpertsSpec(router, chosen, renormalize, up, down, activation, Stored.APART)
+        self.up = noise(count, 2 * INNER, WIDTH) / 4, noise(count, 2 * INNER) * bias
+        self.down = noise(count, WIDTH, INNER) / 8, noise(count, WIDTH) * bias
+
+        def stack(weights, biases, gated):
+            return ops.stack(lambda e: (weights[e], biases[e] if bias else None), count, gated)
+
+        down = replace(stack(*self.down, False), scale=SCALE)
+        self.weights = ExpertWeights(self.spec, stack(*self.up, True), down)
+
+    def step(self, x, logits, padding=0):
+        """The rows' residual starts as x."""
+        ops, rows = self.ops, len(x)
+        batch = Batch(layout_of(ops, [], 256), rows + padding, 1)
+        batch.load([Chunk([0] * rows, 0, NO_PAGES)], rows + padding)
+        x, logits = (
+            functional.pad(part, (0, 0, 0, padding), value=torch.nan) for part in (x, logits)
+        )
+        out = placed(ops, x)
+        ops.mix_experts(
+            placed(ops, x, ops.operand_dtype), placed(ops, logits), self.weights, batch, out
+        )
+        return out[:rows].cpu()
+
+    def reference(self, x, logits):
+        spec, x = self.spec, x.double()
+        ids = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.chosen]
+        weights = logits.double().softmax(1).gather(1, ids)
+        if spec.renormalize:
+            weights /= weights.sum(1, keepdim=True)
+        gate, value = (x @ self.up[0].double().mT + self.up[1][:, None]).chunk(2, 2)
+        inner = functional.silu(gate) * value
+        if isinstance(spec.activation, ClampedGate):
+            alpha, limit = spec.activation.alpha, spec.activation.limit
+            gate = gate.clamp(max=limit)
+            inner = gate * (alpha * gate).sigmoid() * (value.clamp(-limit, limit) + 1)
+        outputs = inner @ self.down[0].double().mT + self.down[1][:, None]
+        terms = outputs[ids, torch.arange(len(x))[:, None]] * weights[:, :, None]
+        return x + SCALE * terms.sum(1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        (40, (6, 2, False)),
+        (40, (5, 3, True, ClampedGate(1.702, 2.0))),
+        (9, (19, 1)),
+        (150, (2, 2)),  # an expert has more rows than one block holds
+    ],
+    ids=["all logits", "clamped", "mostly idle", "crowded"],
+)
+def test_experts(ops, rows, settings):
+    mixing = Mixing(ops, *settings)
+    x, logits = noise(rows, WIDTH), noise(rows, mixing.spec.count)
+    whole = mixing.step(x, logits)
+    check_close(whole, mixing.reference(x, logits), ops.operand_dtype)
+    for count in (1, 7):
+        assert mixing.step(x[-count:], logits[-count:]).equal(whole[-count:])
+
+
+def test_ties_go_to_the_lowest_id(ops):
+    mixing, x = Mixing(ops, 6, 2), noise(3, WIDTH)
+    logits = torch.tensor([[0.0, 0, 0, 0, 0, 0], [0, 1, 0, 1, 1, 0], [-1, 0, -1, 0, 0, 2]])
+    check_close(mixing.step(x, logits), mixing.reference(x, logits), ops.operand_dtype)
+
+
+def test_a_row_of_nans_harms_no_other(ops):
+    mixing, x, logits = Mixing(ops, 6, 2), noise(4, WIDTH), noise(4, 6)
+    clean = mixing.step(x, logits)
+    x[1], logits[1], logits[2] = torch.nan, torch.nan, -torch.inf
+    padding = 12 if ops.batch_sizes(2) else 0
+    assert mixing.step(x, logits, padding)[::3].equal(clean[::3])
