@@ -1,6 +1,7 @@
 """Sources of weights: safetensors files, or random numbers of the right shapes."""
 
 import json
+import re
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvlens.errors import ConfigError
+
+PREFIX = re.compile(r"^((model|transformer|language_model)\.)+")
 
 
 class Checkpoint(Protocol):
@@ -34,8 +37,7 @@ class SafetensorsCheckpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a dict)
-                        name = key.removeprefix("model.").removeprefix("transformer.")
-                        self._places[name] = path, key
+                        self._places[PREFIX.sub("", key)] = path, key
             except (OSError, SafetensorError) as error:
                 raise ConfigError(f"Cannot read safetensors weights from {path}: {error}") from None
         self.identity = repr([_identify(path.resolve()) for path in files])

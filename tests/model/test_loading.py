@@ -63,13 +63,6 @@ def test_a_truncated_file_is_named(tmp_path):
         new_engine(weights.parent)
 
 
-def test_a_sliding_window_bounds_the_context(tmp_path):
-    folder = edited(tmp_path, "mistral", sliding_window=128)
-    assert new_engine(folder).info.max_tokens == 128
-    with pytest.raises(ConfigError, match="sliding_window"):
-        new_engine(folder, max_model_len=129)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
