@@ -156,7 +156,8 @@ def recur(
     bias, rate, skip = tl.load(step_bias + head), tl.load(rates + head), tl.load(skips + head)
 
     source = tl.load(sources + chunk)
-    frames, resumed = states + source * state_frames, held & (source != NO_STATE)
+    frames = states + source * state_frames
+    resumed = n[:, None] < tl.where(source == NO_STATE, 0, SIZE)
     cells = _cells(store, store_frames, frames, index, resumed, PLANES, ENTRIES)
     state = tl.load(cells + along[None, :], resumed, 0.0)
     for row in tl.range(start, end, num_stages=3):
