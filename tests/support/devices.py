@@ -1,5 +1,6 @@
 """The devices that tests run on. Two stand in for a GPU, and are stricter than one."""
 
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -48,6 +49,23 @@ def tensor_core_dot(builder, left, right, sums, *_):
     return type(sums)(total, sums.dtype.scalar)
 
 
+@cache
+def prepare_interpreter():
+    """Two chores take half its time and change no result: a check for overflow that reports only
+    in debug mode, and patching the language anew for each call of a subroutine."""
+    from triton.runtime import interpreter
+
+    builder, patch_once = interpreter.interpreter_builder, cache(interpreter._patch_lang)
+
+    def call(subroutine, *arguments, **settings):
+        patch_once(subroutine.fn)
+        return subroutine.rewrite()(*arguments, **settings)
+
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    interpreter.InterpretedFunction.__call__ = call
+    interpreter.InterpreterBuilder.create_dot = tensor_core_dot
+
+
 class Interpreted(Lagging):
     """A card for Triton's interpreter. Like a CUDA graph, a capture freezes launches' arguments."""
 
@@ -55,10 +73,8 @@ class Interpreted(Lagging):
     replays = 0
 
     def __init__(self):
-        from triton.runtime import interpreter
-
         super().__init__()
-        interpreter.InterpreterBuilder.create_dot = tensor_core_dot
+        prepare_interpreter()
 
     def memory(self):
         return Memory(free_bytes=1 << 30, total_bytes=2 << 30)
