@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlens.errors import ConfigError
@@ -11,6 +12,7 @@ from kvlens.model.layout import Layout
 
 LENGTH = 600  # tokens: three attention splits
 PAST_WINDOW = 300  # tokens: more than a split
+LONGEST = 4096 + PAST_WINDOW  # a wider window is not worth the time and memory at each start
 
 
 def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> None:
@@ -22,7 +24,7 @@ def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> 
     saved, spare = np.arange(2 * layout.state_frames, dtype=np.int32).reshape(2, -1)
     wanted = max(group.window + PAST_WINDOW if group.window else 0 for group in layout.attention)
     blocks = (decoder.frames.shape[2] - 2 * layout.state_frames) // layout.tables
-    length = min(max(wanted, LENGTH), max_tokens, blocks * layout.block_size)
+    length = min(max(wanted, LENGTH), LONGEST, max_tokens, blocks * layout.block_size)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(decoder.spec.vocab_size, (length,), generator=generator).tolist()
     everything, frames = range(length), _frames_of_groups(layout, length)
@@ -57,7 +59,7 @@ def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> 
     for position in everything[-1 if layout.state_frames else -2 :]:
         require("resumed rows", states(range(position, position + 1)), cold[position, None])
     alone = decoder.logits(cold[-1:]).clone()
-    for size in decoder.sizes:
+    for size in decoder.sizes or [batch.max_rows]:
         # One decoding row, then as many rows as fill the batch. They end the sequence, unless
         # that needs a state that was not saved.
         counts = [min(length, size - at) for at in range(1, size, length)][: batch.max_chunks - 1]
@@ -72,7 +74,7 @@ def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> 
             require(f"logits in a batch of {size}", logits, alone)
 
 
-def _frames_of_groups(layout: Layout, length: int) -> list[np.ndarray]:
+def _frames_of_groups(layout: Layout, length: int) -> list[NDArray[np.int32]]:
     """Each group's [block, frames in a page], from after the two states."""
     count = -(-length // layout.block_size) * layout.tables
     frames = np.arange(count, dtype=np.int32).reshape(-1, layout.tables) + 2 * layout.state_frames

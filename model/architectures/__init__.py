@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from kvlens.errors import ConfigError
-from kvlens.model.architectures import gemma, gpt2, gpt_oss, granite, llama, parts
+from kvlens.model.architectures import gemma, gpt2, gpt_oss, granite, llama
 from kvlens.model.spec import ModelSpec
 
 # model_type: (the class that config.json names, the mapping)
@@ -39,11 +39,13 @@ def read_spec(folder: Path) -> ModelSpec:
             raise ConfigError(
                 "config.json sets quantization_config. Only gpt-oss's mxfp4 is supported."
             )
+    for option in ("add_cross_attention", "per_layer_config"):
+        if fields.get(option) or (fields.get("text_config") or {}).get(option):
+            raise ConfigError(f"config.json sets {option}, which is not supported.")
     if fields.get("is_causal") is False:
         raise ConfigError("config.json sets is_causal to false, which no prefix cache can serve.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # its validators raise errors of several kinds
         raise ConfigError(f"transformers refuses {folder / 'config.json'}: {error}") from None
-    parts.refuse(config, "add_cross_attention")
     return ARCHITECTURES[kind][1](config)

@@ -3,17 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+from kvlens.errors import ConfigError
 from kvlens.model.architectures import parts
 from kvlens.model.architectures.llama import Block, model
 from kvlens.model.spec import LayerSpec, ModelSpec
 
 GAIN_OFFSET = 1.0
+UNSUPPORTED = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
 
 
 def gemma3_text(config: Any) -> ModelSpec:
-    parts.refuse(
-        config, "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"
-    )
+    for option in UNSUPPORTED:
+        if getattr(config, option, None):
+            raise ConfigError(f"config.json sets {option}, which is not supported.")
     kinds = [parts.layer_type(config, index) for index in range(config.num_hidden_layers)]
     rotaries = {kind: parts.rotary(config, kind) for kind in set(kinds)}
 

@@ -82,9 +82,3 @@ def chosen_experts(config: Any, count: int) -> int:
     if not 1 <= chosen <= count:
         raise ConfigError(f"num_experts_per_tok is {chosen}; it must be from 1 to {count}.")
     return chosen
-
-
-def refuse(config: Any, *options: str) -> None:
-    for option in options:
-        if getattr(config, option, None):
-            raise ConfigError(f"config.json sets {option}, which is not supported.")

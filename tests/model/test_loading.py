@@ -1,26 +1,25 @@
 """Checkpoints as they come, and those that must be refused."""
 
-import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvlens.errors import ConfigError
-from kvlens.model import host
-from support.checkpoints import random_model, tiny
+from kvlens.model import host, mxfp4
+from kvlens.model.architectures import read_spec
+from kvlens.model.checkpoint import DummyCheckpoint
+from support.checkpoints import HYBRID, TINY, edited, random_model, tiny
+from support.decoders import Bare
+from support.devices import shared_ops
 from support.engines import full, new_engine, outputs, run, tokens
 
 
 def answer(folder, **settings):
     return outputs(run(new_engine(folder, **settings), full(tokens(40, 1))))
-
-
-def edited(tmp_path, name, **fields):
-    folder = shutil.copytree(tiny(name), tmp_path / "model")
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-    return folder
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -44,6 +43,8 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(tmp_path):
         ({"model_type": "bert", "architectures": ["BertModel"]}, "BertModel. Known: Llama.*GPT2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Unknown architecture"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ({"hidden_size": "wide"}, "(?s)refuses.*config.json.*hidden_size"),
         ({"hidden_act": "mish"}, "activation mish"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type dynamic"),
@@ -54,6 +55,75 @@ def test_dummy_weights_need_no_file_and_are_the_same_each_time(tmp_path):
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, fields, message):
     with pytest.raises(ConfigError, match=message):
         new_engine(edited(tmp_path, "llama", **fields))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("gemma3", {"final_logit_softcapping": 30.0}),
+        ("gemma3", {"attn_logit_softcapping": 50.0}),
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("mistral-window", {"sliding_window": 0}),
+        ("qwen2-window", {"layer_types": ["chunked_attention"] * 3}),
+        ("gpt-oss", {"quantization_config": {"quant_method": "bitsandbytes"}}),
+        ("gpt-oss", {"num_experts_per_tok": 7}),
+        ("granite", {"hidden_act": "gelu"}),
+        ("granite", {"mamba_n_groups": 4}),
+        ("granite", {"layer_types": ["mamba"] * 3}),
+    ],
+    ids=str,
+)
+def test_a_hybrids_refused_option_is_named(tmp_path, name, fields):
+    with pytest.raises(ConfigError, match=next(iter(fields))):
+        read_spec(edited(tmp_path, name, **fields))
+
+
+def logits(folder, **settings):
+    return Bare(folder, shared_ops("cpu", "bfloat16"), **settings).everything(tokens(130, 1))[-1]
+
+
+@pytest.mark.parametrize("name", TINY | HYBRID)
+def test_dummy_weights_give_finite_logits(name):
+    assert logits(tiny(name), checkpoint=DummyCheckpoint(torch.device("cpu"))).isfinite().all()
+
+
+def test_mxfp4_expands_as_in_transformers():
+    blocks = torch.arange(256, dtype=torch.uint8).view(1, 16, 16).repeat(250, 1, 1)
+    scales = torch.arange(2, 252, dtype=torch.uint8)[:, None].repeat(1, 16)
+    wanted = convert_moe_packed_tensors(blocks[None], scales[None])[0].T
+    assert mxfp4.expand(blocks, scales, blocks.device).equal(wanted)
+
+
+def test_an_mxfp4_checkpoint_gives_the_bits_of_its_expansion(tmp_path):
+    quantized = edited(tmp_path / "small", "gpt-oss", quantization_config={"quant_method": "mxfp4"})
+    expanded = edited(tmp_path / "large", "gpt-oss")
+    small, large = (load_file(tiny("gpt-oss") / "model.safetensors") for _ in range(2))
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in small if name.endswith("_proj")]:
+        experts, inputs, outputs = small.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(120, 125, shape, generator=generator, dtype=torch.uint8)
+        small |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        large[name] = convert_moe_packed_tensors(blocks, scales)
+    save_file(small, quantized / "model.safetensors")
+    save_file(large, expanded / "model.safetensors")
+    assert logits(quantized).equal(logits(expanded))
+    assert not logits(quantized).equal(logits(tiny("gpt-oss")))
+
+
+@pytest.mark.parametrize("hub_names", [True, False])
+def test_the_text_part_of_a_gemma_that_reads_images(tmp_path, hub_names):
+    text = random_model("gemma3")
+    sizes = ("hidden_size", "intermediate_size", "num_attention_heads", "image_size", "patch_size")
+    vision = dict.fromkeys(sizes, 4) | {"num_hidden_layers": 1}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=1
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path, save_original_format=hub_names)
+    assert logits(tmp_path).equal(logits(tiny("gemma3")))
 
 
 def test_a_truncated_file_is_named(tmp_path):

@@ -6,7 +6,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from kvlens.engine.request import HiddenQuery
-from support.checkpoints import GPT2, SMOL, TINY, real, tiny
+from support.checkpoints import (
+    GPT2,
+    HYBRID,
+    MAX_TOKENS,
+    SMOL,
+    TINY,
+    edited,
+    random_model,
+    real,
+    tiny,
+)
+from support.decoders import Bare
+from support.devices import CUDA, shared_ops
 from support.engines import LONG, as_tensor, new_engine, plain, run, tokens
 
 
@@ -22,6 +34,8 @@ def reference(folder, prompt, dtype):
 
 
 def ours(engine, prompt):
+    if isinstance(engine, Bare):
+        return engine.everything(prompt)
     decoder = engine.runner.decoder
     layers = tuple(range(engine.info.layers + 1))
     (update,) = run(engine, plain(prompt, 0, hidden=HiddenQuery(layers)))
@@ -33,6 +47,10 @@ def ours(engine, prompt):
 
 def row_errors(values, exact):
     return (values - exact).norm(dim=1) / exact.norm(dim=1)
+
+
+def bare(device):
+    return lambda folder, dtype: Bare(folder, shared_ops(device, dtype))
 
 
 def check_parity(start, folder, prompt):
@@ -48,6 +66,54 @@ def check_parity(start, folder, prompt):
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_checkpoints(start, name):
     check_parity(start, tiny(name), tokens(LONG, 1))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("name", HYBRID)
+def test_tiny_hybrids(device, name):
+    check_parity(bare(device), tiny(name), tokens(MAX_TOKENS, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 2}),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 16, "norm_topk_prob": True}),
+        ("qwen3-moe", {"mlp_only_layers": [], "decoder_sparse_step": 2, "attention_bias": True}),
+        ("gemma3", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("gpt-oss", {"attention_bias": False, "swiglu_limit": 2.0, "swiglu_alpha": 1.0}),
+        ("granite", {"time_step_limit": (0.3, 0.9), "mamba_d_conv": 2, "attention_bias": True}),
+        ("granite", {"mamba_n_groups": 3}),
+    ],
+    ids=str,
+)
+def test_options(tmp_path, name, fields):
+    model = random_model(name, **fields)
+    if "mamba_n_groups" in fields and not hasattr(model.model.layers[0].mamba.norm, "group_size"):
+        pytest.skip("this transformers norms all groups together")
+    if "swiglu_alpha" in fields and model.model.layers[0].mlp.experts.alpha != 1.0:
+        pytest.skip("this transformers ignores the gate's options")
+    model.save_pretrained(tmp_path)
+    check_parity(bare("cpu"), tmp_path, tokens(130, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("mistral-window", {"sliding_window": 41}),
+        ("qwen2-window", {"sliding_window": 299}),
+        ("gemma3", {"sliding_window": 101}),
+        ("gpt-oss", {"sliding_window": 23}),
+        ("gpt-oss", {"swiglu_limit": 1e9}),
+        ("granite", {"num_experts_per_tok": 3}),
+        ("qwen3-moe", {"norm_topk_prob": True}),
+    ],
+    ids=str,
+)
+def test_parity_would_notice_a_small_mistake(tmp_path, name, fields):
+    folders, prompt = (edited(tmp_path, name, **fields), tiny(name)), tokens(LONG, 1)
+    wrong, right = (ours(bare("cpu")(folder, "float32"), prompt)[-1] for folder in folders)
+    assert row_errors(wrong, right).max() > 1e-2
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])

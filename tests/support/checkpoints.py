@@ -1,5 +1,7 @@
 """Tiny random checkpoints, written by transformers, and real ones from the Hub."""
 
+import json
+import shutil
 import tempfile
 from copy import deepcopy
 from functools import cache
@@ -151,6 +153,13 @@ def _scaled(key, noise, config):
 def tiny(name):
     folder = Path(_home.name, name)
     random_model(name).save_pretrained(folder)
+    return folder
+
+
+def edited(tmp_path, name, **fields):
+    folder = shutil.copytree(tiny(name), tmp_path / "model")
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
     return folder
 
 
