@@ -62,7 +62,8 @@ class Head:
         unwindowed = tuple(with_attention(layer, window=None) for layer in body.layers)
         layout = Layout(replace(body, layers=unwindowed), ops, block_size, target.max_tokens)
         self.page_bytes = layout.frame_bytes
-        self._batch, self._sizes = Batch(layout, max_rows, max_chunks), ops.batch_sizes(max_rows)
+        self._batch = Batch(layout, max_rows, max_chunks)
+        self._sizes, self._logit_sizes = ops.batch_sizes(max_rows), ops.batch_sizes(ops.logit_rows)
         self._buffer = cache(lambda _, width, dtype: ops.buffer(max_rows, width, dtype))
         tap_dtype = torch.float32 if spec.tap_norms else ops.operand_dtype
         # By width: the target's states, or the head's own.
@@ -77,6 +78,7 @@ class Head:
         self._draft_logits = self._logits = for_logits(spec.output.outputs, torch.float32)
         if self._weights.vocabulary is not None:
             self._logits = for_logits(body.vocab_size, torch.float32).fill_(-torch.inf)
+        self._logits_program = ops.record(self._run_logits, ops.logit_rows)
 
     def attach(self, pages: int) -> None:
         """Use this many new pages from now on, and get every size of batch ready."""
@@ -90,8 +92,8 @@ class Head:
             batch.load([], size)
             for program in self._programs.values():
                 program(size)
-        for rows in self.ops.batch_sizes(self.ops.logit_rows) or [1]:
-            self.logits(self._final[:rows])
+        for size in self._logit_sizes:
+            self._logits_program(size)
 
     def forward(
         self, chunks: Sequence[Chunk], states: Tensor, drawn: Tensor | None = None
@@ -102,7 +104,7 @@ class Head:
         head's own output.
         """
         rows, width = states.shape
-        size = self._sizes[bisect_left(self._sizes, rows)] if self._sizes else rows
+        size = _padded(rows, self._sizes)
         self._batch.load(chunks, size, drawn)
         self._inputs[width][:rows] = states
         self._programs[width](size)
@@ -113,16 +115,21 @@ class Head:
 
         Tokens outside the draft vocabulary have minus infinity.
         """
-        weights, rows = self._weights, len(output)
-        x, logits = self._normed[:rows], self._draft_logits[:rows]
-        if weights.spec.norm_output:
-            x.copy_(output)
-        else:
-            self.ops.norm(self._final[:rows].copy_(output), weights.final_norm, x)
-        self.ops.linear(x, weights.output, logits)
-        if weights.vocabulary is None:
+        vocabulary, rows = self._weights.vocabulary, len(output)
+        self._final[:rows] = output
+        self._logits_program(_padded(rows, self._logit_sizes))
+        logits = self._draft_logits[:rows]
+        if vocabulary is None:
             return logits
-        return self._logits[:rows].scatter_(1, weights.vocabulary.expand(rows, -1), logits)
+        return self._logits[:rows].scatter_(1, vocabulary.expand(rows, -1), logits)
+
+    def _run_logits(self, rows: int) -> None:
+        weights, final, x = self._weights, self._final[:rows], self._normed[:rows]
+        if weights.spec.norm_output:
+            self.ops.convert(final, x)
+        else:
+            self.ops.norm(final, weights.final_norm, x)
+        self.ops.linear(x, weights.output, self._draft_logits[:rows])
 
     def _run(self, from_target: bool, rows: int) -> None:
         ops, weights, spec = self.ops, self._weights, self._weights.spec
@@ -158,6 +165,10 @@ class Head:
         self.ops.linear(x, self._weights.combine, run.residual)
 
 
+def _padded(rows: int, sizes: list[int]) -> int:
+    return sizes[bisect_left(sizes, rows)] if sizes else rows
+
+
 def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Weights) -> Tensor | None:
     """The target's id for each of the head's, on the device; None if they are the same."""
     count, limit = spec.output.outputs, target.spec.vocab_size
@@ -169,7 +180,7 @@ def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Weights) -> Tens
     ids = offsets + torch.arange(count)
     if ids.min() < 0 or ids.max() >= limit:
         raise ConfigError(f"d2t points outside the model's vocabulary of {limit} tokens.")
-    if len(ids.unique()) < count:
+    if len(set(ids.tolist())) < count:
         raise ConfigError("d2t points to one token twice.")
     return ids.to(target.ops.device.place)
 
@@ -179,7 +190,7 @@ def _borrowed_output(target: Weights, vocabulary: Tensor | None) -> Matrix:
     if vocabulary is None:
         return whole
     rows, parts = ops.buffer(ops.logit_rows, target.spec.width, torch.float32), []
-    for ids in vocabulary.split(len(rows)):
+    for ids in torch.split(vocabulary, len(rows)):
         ops.embed(ids, whole, rows[: len(ids)])
         parts.append(rows[: len(ids)].to(ops.dtype, copy=True))
     return ops.matrix(torch.cat(parts), None)

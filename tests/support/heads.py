@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from support.checkpoints import VOCAB_SIZE, tiny
 
-DRAFT_VOCAB_SIZE = 200
+DRAFT_VOCAB_SIZE, WEIGHTS = 200, "model.safetensors"
 _home = tempfile.TemporaryDirectory(prefix="kvlens-heads-")
 
 
@@ -46,7 +46,7 @@ def tiny_head(name, layer=None, without=(), **overrides):
     weights = _random_weights(config, target.hidden_size)
     folder = Path(tempfile.mkdtemp(dir=_home.name))
     (folder / "config.json").write_text(json.dumps(config))
-    save_file({k: v for k, v in weights.items() if k not in without}, folder / "model.safetensors")
+    save_file({k: v for k, v in weights.items() if k not in without}, folder / WEIGHTS)
     return folder
 
 
@@ -98,3 +98,30 @@ def _random_weights(config, target_width):
         weights["d2t"] = ids - torch.arange(drafts)
         weights["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), ids)
     return weights
+
+
+def speculators_model(folder):
+    """The head as the `speculators` package loads it, in float32."""
+    from speculators import SpeculatorModel, SpeculatorModelConfig
+
+    config = SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    model = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32)
+    # It takes the target's weights in place of NaNs, but transformers leaves missing ones unset.
+    for name in {"embed_tokens.weight", "lm_head.weight"} - load_file(folder / WEIGHTS).keys():
+        model.get_parameter(name).data.fill_(torch.nan)
+    model.load_verifier_weights()
+    return model
+
+
+@torch.no_grad()
+def speculators_logits(model, tokens, states, depths):
+    """For each depth, [position from 1, target's vocabulary] from a training pass, in which a row
+    follows on from the one at the depth before. `states` has a row for each token."""
+    made, ids = [], torch.tensor([tokens[1:]])
+    with model.lm_head.register_forward_hook(lambda _, __, logits: made.append(logits[0])):
+        model(states[None, :-1], ids, torch.zeros_like(ids), ttt_steps=depths)
+    if model.t2d is None:
+        return made
+    nothing = torch.full((ids.numel(), len(model.t2d)), -torch.inf)
+    return [nothing.masked_scatter(model.t2d, logits) for logits in made]
