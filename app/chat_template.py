@@ -26,7 +26,7 @@ class ChatTemplate:
         self._mark = secrets.token_hex(16)
         self._try_out()
 
-    def render(self, body: PromptBody) -> str:
+    def render(self, body: PromptBody, messages_only: bool = False) -> str:
         """Text for `encode`."""
         if self._source is None:
             advice = "Use /v1/completions, or start the server with --chat-template."
@@ -51,7 +51,7 @@ class ChatTemplate:
                 chat_template=self._source,
                 tokenize=False,
                 add_generation_prompt=body.add_generation_prompt is not False
-                and not body.continue_final_message,
+                and not (body.continue_final_message or messages_only),
                 continue_final_message=body.continue_final_message,
                 **self._marked(body.chat_template_kwargs),
             )

@@ -13,7 +13,8 @@ from kvlens.app.client.commands import cache
 from kvlens.app.launch import bind, launch
 from kvlens.app.settings import Settings
 from kvlens.app.tenants import Keys
-from kvlens.engine.config import EngineConfig
+from kvlens.engine.config import SPECULATORS, EngineConfig
+from kvlens.engine.request import MAX_DRAFT_TOKENS
 from kvlens.errors import ConfigError
 from kvlens.logs import configure_logging
 
@@ -89,9 +90,15 @@ main.add_command(cache)
     type=click.FloatRange(0, 0.5),
 )
 @flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)
+@flag("--speculator", "auto, off, ngram, or an EAGLE-3 head: a Hugging Face id or a folder.")
+@flag(
+    "--num-speculative-tokens",
+    "Tokens in each draft; by default as many as pay.",
+    type=click.IntRange(1, MAX_DRAFT_TOKENS),
+)
 def serve(model: str, **flags: Any) -> None:
     """Serve MODEL, a Hugging Face id or a folder."""
-    from kvlens.app.hub import model_folder  # a slow import, which other commands do without
+    from kvlens.app.hub import model_folder, speculator_folder  # slow, so only for this command
 
     configure_logging()
     if flags["cache_memory"] is not None and flags["cache_tokens"] is not None:
@@ -103,6 +110,8 @@ def serve(model: str, **flags: Any) -> None:
         port = bind(settings)
         log.info("Loading %s", model)
         folder = model_folder(model, with_weights=given["load_format"] != "dummy")
+        if given["speculator"] not in SPECULATORS:
+            given["speculator"] = str(speculator_folder(given["speculator"]))
         config = EngineConfig(str(folder), **given)
         if not launch(settings.served_model_name or model, settings, config, port):
             raise click.ClickException("The engine died.")

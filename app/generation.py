@@ -157,6 +157,7 @@ def _requests(call: Call, body: GenerationBody, prompts: list[Prompt]) -> list[R
                 skip_special_tokens=body.skip_special_tokens,
                 namespace=namespace,
                 cache_write=body.cache_write,
+                messages_length=len(prompt.tokens) - prompt.generation_tokens,
             )
             for choice in range(body.n)
         ]

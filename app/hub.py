@@ -6,6 +6,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from kvlens.engine.config import SPECULATORS
 from kvlens.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
@@ -35,6 +36,14 @@ def model_folder(model: str, with_weights: bool) -> Path:
     for name in SETTINGS:  # transformers would fail without naming the file
         read_settings(folder / name)
     return folder
+
+
+def speculator_folder(name: str) -> Path:
+    try:
+        return model_folder(name, with_weights=True)
+    except ConfigError as error:
+        choices = ", ".join(SPECULATORS)
+        raise ConfigError(f"--speculator takes {choices}, or an EAGLE-3 head. {error}") from None
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -29,6 +29,10 @@ COUNTERS = {
     "vllm:prompt_tokens": ("queried_tokens", "Prompt tokens, cached or not."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
     "vllm:num_preemptions": ("preemptions", "Sequences sent back to the queue for lack of room."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens accepted."),
+    "kvlens_followed_tokens": ("followed_tokens", "Generated tokens that were already cached."),
     "kvlens_computed_tokens": ("computed_tokens", "Tokens run through the decoder's layers."),
     "kvlens_scored_tokens": ("scored_tokens", "Prompt logprobs that were not in the cache."),
     "kvlens_hidden_state_rows": ("hidden_rows", "Hidden-state rows returned."),
@@ -60,6 +64,14 @@ class EngineCollector(Collector):
                     [*labels, reason], getattr(totals.misses.get(reason, MissCount()), field)
                 )
             yield metric
+        metric = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Drafted tokens accepted, by place in the draft.",
+            labels=[*LABELS, "position"],
+        )
+        for position, count in enumerate(counters.accepted_by_position):
+            metric.add_metric([*labels, str(position)], count)
+        yield metric
         metric = CounterMetricFamily("kvlens_hit_tokens", "Hits by tier.", labels=[*LABELS, "tier"])
         metric.add_metric([*labels, "device"], totals.hit_tokens)
         yield metric

@@ -25,7 +25,8 @@ class Pin(Shape):
     id: str
     tokens: int
     blocks: int
-    """What it counts against the quota, even if other pins share some of them."""
+    """What it counts against the quota, even if other pins share some of them. On a hybrid model
+    this includes the room of its windows and states."""
     created_at: float
     expires_at: float
     text: str
@@ -107,7 +108,8 @@ class Pins:
         self._end(entry)
 
     def _new(self, namespace: Namespace, tokens: TokenArray, text: str) -> Pin:
-        blocks, own = -(-len(tokens) // self._block_size), self._of(namespace.tenant)
+        blocks = -(-len(tokens) // self._block_size) + self._engine.info.checkpoint_blocks
+        own = self._of(namespace.tenant)
         left = self.quota - sum(pin.blocks for pin in own)
         if blocks > left:
             raise _over_quota(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvlens.app import limits
@@ -10,6 +10,7 @@ from kvlens.app.chat_template import ChatTemplate
 from kvlens.app.errors import ApiError
 from kvlens.app.schemas import PromptBody
 from kvlens.app.vocabulary import Vocabulary
+from kvlens.cache.tree import common_length
 from kvlens.engine.config import EngineInfo
 
 
@@ -17,6 +18,7 @@ from kvlens.engine.config import EngineInfo
 class Prompt:
     tokens: list[int]
     text: str | None  # as the caller gave it, if that is what the tokens say
+    generation_tokens: int = 0  # in a chat, after the last message; counted only for checkpoints
 
 
 class Prompter:
@@ -36,7 +38,7 @@ class Prompter:
         prompts = await self.tokenize(body, refuse_long=keep is None)
         for index, prompt in enumerate(prompts):
             if keep is not None and len(prompt.tokens) > keep:
-                prompt = prompts[index] = Prompt(prompt.tokens[-keep:], None)
+                prompt = prompts[index] = replace(prompt, tokens=prompt.tokens[-keep:], text=None)
             length = len(prompt.tokens)
             if not length:
                 raise ApiError(f"{body.source} has no tokens.", body.source)
@@ -76,7 +78,13 @@ class Prompter:
         text = self._template.render(body)
         if refuse_long:
             self._check_characters(text, body)
-        return self._checked(self._template.encode(text, bool(body.add_special_tokens)), None, body)
+        tokens = self._template.encode(text, bool(body.add_special_tokens))
+        prompt = self._checked(tokens, None, body)
+        if not self._info.checkpoint_blocks:
+            return prompt
+        shared = common_length(text, self._template.render(body, messages_only=True))
+        ending = self._template.encode(text[shared:], False)
+        return replace(prompt, generation_tokens=len(ending))
 
     def _checked(self, tokens: list[int], text: str | None, body: PromptBody) -> Prompt:
         self.check_tokens(tokens, body.source)  # a tokenizer may know tokens that its model lacks

@@ -261,14 +261,21 @@ class LookupBody(HiddenQueryBody):
     max_completion_tokens: Count | None = None
 
     @property
+    def goes_on(self) -> bool:
+        """Whether it asks for a reply. A bare prompt is taken for a completion's."""
+        if self._limit is not None:
+            return self._limit > 0
+        return not self.model_fields_set & {"layers", "pooling", "positions"}
+
+    @property
+    def _limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
     def output_tokens(self) -> int | None:
-        given = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
-        if given is not None:
-            return given
-        hidden_query = self.model_fields_set & {"layers", "pooling", "positions"}
-        if self.truncate_prompt_tokens != -1 or hidden_query:
+        if self._limit is not None:
+            return self._limit
+        if self.truncate_prompt_tokens != -1 or not self.goes_on:
             return 0
         # What is kept of the prompt depends on the room that its own route leaves for a reply.
         return None if self.messages else COMPLETION_TOKENS

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from kvlens.cache.columns import State
 from kvlens.cache.hashing import block_hash
 from kvlens.cache.prefix_cache import PrefixCache
-from kvlens.cache.tree import Block
+from kvlens.cache.tree import Block, Page
 
 
 def audit(cache: PrefixCache) -> list[str]:
@@ -19,8 +20,16 @@ def audit(cache: PrefixCache) -> list[str]:
     live = {*published, *held}
     if any(block.ref_count != held[block] for block in live):
         problems.append("a reference count differs from the number of leases")
-    problems += _check_lru(cache, [block for block in published if block not in held])
-    problems += _check_pool(cache, live)
+    saved: list[Page] = []
+    problems += _check_saved([*cache.tree.roots.values(), *published], saved)
+    holds = Counter(page for lease in cache.leases for hold in lease.holds for page in hold.pages)
+    pages = {*saved, *holds}
+    if any(page.ref_count != holds[page] for page in pages):
+        problems.append("a page's reference count differs from the number of leases")
+    problems += _check_lru(
+        cache, {block for block in published if block not in held}, {*saved} - {*holds}
+    )
+    problems += _check_pool(cache, live, pages)
     problems += _check_columns(cache, live)
     return list(dict.fromkeys(problems))
 
@@ -49,12 +58,25 @@ def _check_tree(cache: PrefixCache, published: list[Block]) -> Iterator[str]:
         yield "the index of hashes differs from the tree"
 
 
+def _check_saved(parents: list[Block], saved: list[Page]) -> Iterator[str]:
+    """Also collects the saved pages in `saved`."""
+    for parent in parents:
+        for group, pages in parent.saved.items():
+            saved += pages
+            if not pages or any(a.tokens >= b.tokens for a, b in pairwise(pages)):
+                yield "saved pages are out of order"
+            if any(page.parent is not parent or page.group != group for page in pages):
+                yield "a saved page's parent or group is wrong"
+            if not parent.children:
+                yield "a page is saved with no block beside it"
+
+
 def _check_leases(cache: PrefixCache) -> Iterator[str]:
     writable: Counter[Block] = Counter()
     for lease in cache.leases:
         if not lease.computed <= lease.served <= len(lease.blocks) * cache.block_size:
             yield "a lease's lengths do not fit its blocks"
-        if list(zip(*lease.pages, strict=True)) != [block.pages for block in lease.blocks]:
+        if lease.pages != [block.page for block in lease.blocks]:
             yield "a lease's page table differs from its blocks"
         index, offset = divmod(lease.served, cache.block_size)
         for block in [] if lease.borrowed else lease.blocks[index:]:
@@ -65,15 +87,18 @@ def _check_leases(cache: PrefixCache) -> Iterator[str]:
         yield "two leases may write to one block"
 
 
-def _check_lru(cache: PrefixCache, unheld: list[Block]) -> Iterator[str]:
-    sizes = {block: cache.pool.bytes_of(block) for block in unheld}
-    if sizes != dict(cache.lru.blocks) or sum(sizes.values()) != cache.lru.bytes:
-        yield "the eviction list differs from the blocks that nobody holds"
-    passed: set[Block] = set()
-    for block in cache.lru.blocks:
-        if not passed.issuperset(block.children):
+def _check_lru(cache: PrefixCache, blocks: set[Block], pages: set[Page]) -> Iterator[str]:
+    """`blocks` and `pages` are those that nobody holds."""
+    lru = cache.lru
+    frames = len(blocks) * cache.geometry.block_frames + sum(len(page.frames) for page in pages)
+    counts = len(blocks), frames, Counter(page.group for page in pages)
+    if lru.entries.keys() != blocks | pages or (lru.blocks, lru.frames, lru.pages) != counts:
+        yield "the eviction list differs from what nobody holds"
+    passed: set[Block | Page] = set()
+    for entry in lru.entries:
+        if isinstance(entry, Block) and not passed.issuperset(entry.children):
             yield "a block would be evicted before its child"
-        passed.add(block)
+        passed.add(entry)
 
 
 def _check_columns(cache: PrefixCache, live: set[Block]) -> Iterator[str]:
@@ -98,16 +123,15 @@ def _check_columns(cache: PrefixCache, live: set[Block]) -> Iterator[str]:
         yield "the index of pages differs from the tree"
 
 
-def _check_pool(cache: PrefixCache, live: set[Block]) -> Iterator[str]:
+def _check_pool(cache: PrefixCache, live: set[Block], pages: set[Page]) -> Iterator[str]:
     pool, geometry = cache.pool, cache.geometry
-    pages = {name: list(freed) for name, freed in pool.freed.items()}
-    for block in live:
-        for name, page in pool.pages_of(block):
-            pages[name].append(page)
-    for group in geometry.groups:
-        if sorted(pages[group.name]) != list(range(pool.first_fresh[group.name])):
-            yield f"a page of group {group.name} is lost, or has two owners"
-        if pool.first_fresh[group.name] > geometry.max_pages(group):
-            yield f"group {group.name} has more pages than its storage"
-    if not 0 <= pool.free_bytes == geometry.budget_bytes - sum(map(pool.bytes_of, live)):
-        yield "free and used bytes do not add up to the budget"
+    used = np.array([block.page for block in live], np.int32)
+    frames = [pool.block_frames[used].ravel(), *(page.frames for page in pages)]
+    for name, parts, total in (
+        ("block", [used, pool.blocks[: pool.free_blocks]], geometry.total_blocks),
+        ("frame", [*frames, pool.frames[: pool.free_frames]], geometry.total_frames),
+    ):
+        if not np.array_equal(np.sort(np.concatenate(parts)), np.arange(total)):
+            yield f"a {name} is lost, or has two owners"
+    if pool.used_pages != Counter(page.group for page in pages):
+        yield "a group's count of pages does not add up"

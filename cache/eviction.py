@@ -1,32 +1,44 @@
-"""Which unheld block goes next, and a bounded memory of those that went."""
+"""Which unheld block or page goes next, and a bounded memory of those that went."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Literal, NamedTuple
 
-from kvlens.cache.tree import Block
+from kvlens.cache.tree import Block, Page
 
 
 class Lru:
-    """Blocks that no sequence holds, least recently used first.
+    """Blocks and saved pages that no sequence holds, least recently used first.
 
-    Whoever holds a block holds its ancestors, and lets go from the leaf up, so a block always
-    comes before its parent.
+    Whoever holds one holds its ancestors, and lets go from the leaf up, so each comes before its
+    parent.
     """
 
-    def __init__(self) -> None:
-        self.blocks: OrderedDict[Block, int] = OrderedDict()  # block: bytes
-        self.bytes = 0
+    def __init__(self, block_frames: int) -> None:
+        self._block_frames = block_frames
+        self.entries: OrderedDict[Block | Page, None] = OrderedDict()
+        self.blocks = self.frames = 0
+        self.pages: Counter[str] = Counter()  # by group
 
-    def add(self, block: Block, size: int) -> None:
-        self.blocks[block] = size
-        self.bytes += size
+    def add(self, entry: Block | Page) -> None:
+        self.entries[entry] = None
+        self._count(entry, 1)
 
-    def discard(self, block: Block) -> None:
-        self.bytes -= self.blocks.pop(block, 0)
+    def discard(self, entry: Block | Page) -> None:
+        if entry in self.entries:
+            del self.entries[entry]
+            self._count(entry, -1)
 
-    def victim(self) -> Block:
-        return next(iter(self.blocks))
+    def victim(self) -> Block | Page:
+        return next(iter(self.entries))
+
+    def _count(self, entry: Block | Page, change: int) -> None:
+        if isinstance(entry, Block):
+            self.blocks += change
+            self.frames += change * self._block_frames
+        else:
+            self.pages[entry.group] += change
+            self.frames += change * len(entry.frames)
 
 
 Exit = Literal["evicted", "cleared", "partial_block"]  # the last was never kept

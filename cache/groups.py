@@ -3,11 +3,13 @@
 A set of lengths is an int whose bit n stands for n tokens, so that an intersection is `&`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import ClassVar, Literal
 
-from kvlens.cache.tree import Block
+from kvlens.cache.tree import Block, Tokens, closest, find
+
+Kind = Literal["tokens", "window", "state"]
 
 
 def lengths_up_to(length: int) -> int:
@@ -22,57 +24,66 @@ def longest(lengths: int) -> int:
 class TokenGroup:
     """An entry for every token, in one page a block: full attention's KV, or hidden states."""
 
+    kind: ClassVar[Kind] = "tokens"
     name: str
     page_bytes: int
+    frames: int = 0  # in a page; none if it has storage of its own, with a page for each block
 
-    def resumable(self, path: Sequence[Block], block_size: int) -> int:
+    def resumable(self, path: Sequence[Block], tokens: Sequence[int], block_size: int) -> int:
         return lengths_up_to(len(path) * block_size)
 
 
 @dataclass(frozen=True)
-class StateGroup:
-    """One page that sums up a whole prefix, wherever one was saved: a recurrent layer's state."""
+class WindowGroup:
+    """Sliding-window KV. It resumes where the pages of the window before were saved."""
 
+    kind: ClassVar[Kind] = "window"
     name: str
     page_bytes: int
+    frames: int
+    window: int  # tokens that a token sees, itself included
 
-    def resumable(self, path: Sequence[Block], block_size: int) -> int:
-        lengths = 1
-        for depth, block in enumerate(path):
-            for name, offset in block.states:
-                if name == self.name:
-                    lengths |= 1 << (depth * block_size + offset)
+    def first_seen(self, position: int) -> int:
+        return max(position - self.window + 1, 0)
+
+    def resumable(self, path: Sequence[Block], tokens: Sequence[int], block_size: int) -> int:
+        lengths, since, until = 1, 0, 0  # positions from `since` up to `until` are saved
+        for start, parent, part in _places(self.name, path, tokens, block_size):
+            since = since if until == start else start
+            until = start + closest(parent.saved[self.name], part)[1]
+            shortest = max(since + self.window - 1 if since else 0, start)
+            if shortest <= until:
+                lengths |= lengths_up_to(until - shortest) << shortest
         return lengths
 
 
-Group = TokenGroup | StateGroup
-
-
 @dataclass(frozen=True)
-class Geometry:
-    """The sizes that the cache and the tensors behind it must agree on."""
+class StateGroup:
+    """One page that sums up a whole prefix, wherever one was saved: recurrent layers' state."""
 
-    block_size: int  # tokens
-    groups: tuple[Group, ...]
-    budget_bytes: int  # shared by all groups
+    kind: ClassVar[Kind] = "state"
+    name: str
+    page_bytes: int
+    frames: int
 
-    @cached_property
-    def token_groups(self) -> tuple[TokenGroup, ...]:
-        return tuple(group for group in self.groups if isinstance(group, TokenGroup))
+    def resumable(self, path: Sequence[Block], tokens: Sequence[int], block_size: int) -> int:
+        lengths = 1
+        for start, parent, part in _places(self.name, path, tokens, block_size):
+            saved = parent.saved[self.name]
+            for count in range(1, closest(saved, part)[1] + 1):
+                if find(saved, part[:count]):
+                    lengths |= 1 << (start + count)
+        return lengths
 
-    @cached_property
-    def block_bytes(self) -> int:
-        return sum(group.page_bytes for group in self.token_groups)
 
-    @property
-    def total_blocks(self) -> int:
-        return self.budget_bytes // self.block_bytes
+Group = TokenGroup | WindowGroup | StateGroup
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
 
-    def max_pages(self, group: Group) -> int:
-        """Page numbers of `group` are below this."""
-        if isinstance(group, TokenGroup):
-            return self.total_blocks
-        return self.budget_bytes // group.page_bytes
+def _places(
+    group: str, path: Sequence[Block], tokens: Sequence[int], block_size: int
+) -> Iterator[tuple[int, Block, Tokens]]:
+    """Each block that has pages of the group beside it: its position, parent and `tokens`."""
+    for block in path:
+        if block.parent is not None and group in block.parent.saved:
+            start = block.depth * block_size
+            yield start, block.parent, tuple(tokens[start : start + block_size])

@@ -6,10 +6,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from kvlens.cache.groups import Group, StateGroup, TokenGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.prefix_cache import PrefixCache
 from kvlens.cache.shapes import Shape
-from kvlens.cache.tree import Block
+from kvlens.cache.tree import Block, closest, find
 from kvlens.cache.views import STATE_NAMES, StateName
 
 Sort = Literal["created", "last_used", "hits", "depth"]
@@ -38,7 +39,7 @@ class BlockView(Shape):
     last_used_at: float
     tier: str
     groups: list[str]
-    """Those that have a page for it."""
+    """Those that have a page for it: a window for some of its tokens, or a state within it."""
     child_count: int
     text: str = ""
 
@@ -112,7 +113,7 @@ def most_hit(cache: PrefixCache, namespace: Namespace, parent: Block, limit: int
     if len(parent.children) > len(tree.columns.parent) // 50:  # then a scan is the quicker
         pages = np.flatnonzero(tree.mask(namespace) & (tree.columns.parent == parent.page))
     else:
-        pages = np.array([child.pages[0] for child in parent.children], np.int64)
+        pages = np.array([child.page for child in parent.children], np.int64)
     best = pages[_least(_keys(cache, "hits", "desc", pages), limit)]
     return [tree.by_page[page] for page in best.tolist()]
 
@@ -131,9 +132,17 @@ def describe(cache: PrefixCache, block: Block) -> BlockView:
         created_at=columns.created_at.item(page),
         last_used_at=columns.last_used_at.item(page),
         tier="device",
-        groups=list(dict.fromkeys(name for name, _ in cache.pool.pages_of(block))),
+        groups=[group.name for group in cache.geometry.groups if _has_page(block, group)],
         child_count=len(block.children),
     )
+
+
+def _has_page(block: Block, group: Group) -> bool:
+    assert block.parent is not None
+    saved, tokens = block.parent.saved.get(group.name, []), block.tokens
+    if isinstance(group, StateGroup):
+        return any(find(saved, tokens[: count + 1]) for count in range(closest(saved, tokens)[1]))
+    return isinstance(group, TokenGroup) or closest(saved, tokens)[1] > 0
 
 
 def _keys(

@@ -91,9 +91,8 @@ def explain(
     if limit is not None and limit < match.served:
         return Miss(position, match.served - position, "layer_not_cached", flag="--hidden-layers")
     if position < match.served:
-        return Miss(
-            position, match.served - position, "no_checkpoint", group=_limiter(cache, match)
-        )
+        group = _limiter(cache, tokens, match)
+        return Miss(position, match.served - position, "no_checkpoint", group=group)
     length, departure = _once_cached(cache, namespace, tokens, match)
     if departure is not None and departure.reason == "partial_block":
         return Miss(position, length - position, "partial_block", flag="--no-partial-reuse")
@@ -103,12 +102,12 @@ def explain(
     return Miss(position, 0, "new")
 
 
-def _limiter(cache: PrefixCache, match: Match) -> str:
+def _limiter(cache: PrefixCache, tokens: Sequence[int], match: Match) -> str:
     """The group that, even alone, can resume least far."""
-    possible = lengths_up_to(match.served)
+    possible, size = lengths_up_to(match.served), cache.block_size
     return min(
         cache.geometry.groups,
-        key=lambda group: longest(group.resumable(match.path, cache.block_size) & possible),
+        key=lambda group: longest(group.resumable(match.path, tokens, size) & possible),
     ).name
 
 

@@ -1,44 +1,48 @@
-"""Page numbers for every group, drawn against one budget of bytes."""
+"""The blocks and frames that are free. One that was freed is used before an untouched one."""
 
-from kvlens.cache.groups import Geometry
-from kvlens.cache.tree import Block
+from collections import Counter
+
+import numpy as np
+
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.tree import Block, Frames, Page
 
 
 class Pool:
     def __init__(self, geometry: Geometry) -> None:
-        self._geometry = geometry
-        self.page_bytes = {group.name: group.page_bytes for group in geometry.groups}
-        self.free_bytes = geometry.budget_bytes
-        # A freed page is used before a fresh one, whose memory has never been touched.
-        self.freed: dict[str, list[int]] = {name: [] for name in self.page_bytes}
-        self.first_fresh = dict.fromkeys(self.page_bytes, 0)
-
-    def take(self, group: str) -> int:
-        self.free_bytes -= self.page_bytes[group]
-        assert self.free_bytes >= 0
-        if self.freed[group]:
-            return self.freed[group].pop()
-        self.first_fresh[group] += 1
-        return self.first_fresh[group] - 1
-
-    def give_back(self, group: str, page: int) -> None:
-        self.free_bytes += self.page_bytes[group]
-        self.freed[group].append(page)
+        self._frames_per_block = geometry.block_frames
+        self.free_blocks, self.free_frames = geometry.total_blocks, geometry.total_frames
+        # Stacks, of which the first `free_blocks` and `free_frames` entries count.
+        self.blocks = np.arange(self.free_blocks, dtype=np.int32)[::-1]
+        self.frames = np.arange(self.free_frames, dtype=np.int32)[::-1]
+        self.block_frames = np.zeros((self.free_blocks, geometry.block_frames), np.int32)
+        self.used_pages: Counter[str] = Counter()  # of windows and states, by group
 
     def new_block(self) -> Block:
-        return Block(tuple(self.take(group.name) for group in self._geometry.token_groups))
+        self.free_blocks -= 1
+        assert self.free_blocks >= 0
+        page = self.blocks.item(self.free_blocks)
+        self.block_frames[page] = self._take(self._frames_per_block)
+        return Block(page)
 
-    def free(self, block: Block) -> None:
-        for group, page in self.pages_of(block):
-            self.give_back(group, page)
+    def free_block(self, block: Block) -> None:
+        self.blocks[self.free_blocks] = block.page
+        self.free_blocks += 1
+        self._give_back(self.block_frames[block.page])
 
-    def pages_of(self, block: Block) -> list[tuple[str, int]]:
-        names = (group.name for group in self._geometry.token_groups)
-        states = ((name, page) for (name, _), page in block.states.items())
-        return [*zip(names, block.pages, strict=True), *states]
+    def new_page(self, group: str, frames: int) -> Page:
+        self.used_pages[group] += 1
+        return Page(group, self._take(frames).copy())
 
-    def bytes_of(self, block: Block) -> int:
-        return self._geometry.block_bytes + sum(self.page_bytes[name] for name, _ in block.states)
+    def free_page(self, page: Page) -> None:
+        self.used_pages[page.group] -= 1
+        self._give_back(page.frames)
 
-    def used_pages(self, group: str) -> int:
-        return self.first_fresh[group] - len(self.freed[group])
+    def _take(self, count: int) -> Frames:
+        self.free_frames -= count
+        assert self.free_frames >= 0
+        return self.frames[self.free_frames : self.free_frames + count]
+
+    def _give_back(self, frames: Frames) -> None:
+        self.frames[self.free_frames : self.free_frames + len(frames)] = frames
+        self.free_frames += len(frames)

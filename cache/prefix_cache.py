@@ -4,17 +4,20 @@ A sequence goes `acquire`, then `reserve` and `advance` for each step, then `rel
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
 from kvlens.cache.columns import State
 from kvlens.cache.events import Events
 from kvlens.cache.eviction import History, Lru
-from kvlens.cache.groups import Geometry, StateGroup, lengths_up_to, longest
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import lengths_up_to, longest
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
+from kvlens.cache.holds import Places, new_hold
+from kvlens.cache.lease import Lease
 from kvlens.cache.pool import Pool
-from kvlens.cache.tree import Block, Tokens, Tree
+from kvlens.cache.shelf import Copy, Shelf
+from kvlens.cache.tree import Block, Frames, Page, Tokens, Tree
 
 HISTORY_POOLS = 4  # evicted hashes are remembered for this many pools' worth of blocks
 FREE, CACHED, IN_USE, PINNED = map(int, State)  # NumPy is slower to store an enum
@@ -30,62 +33,48 @@ class Match(NamedTuple):
     path: list[Block]
     served: int  # tokens whose entries exist in every token group
     resumable: int  # tokens after which every group can go on; at most `served`
+    goes_on: bool = True  # if not, it is served whole, and needs no checkpoint
 
 
-class Copy(NamedTuple):
-    """One page for each token group. Copies must run in order, before any page is written."""
+class Transition(NamedTuple):
+    """What one step reads and writes in a recurrent group."""
 
-    source: tuple[int, ...]
-    target: tuple[int, ...]
-
-
-@dataclass(eq=False, slots=True)
-class Lease:
-    """A sequence's hold on its blocks.
-
-    Positions from `computed` up to `served` are replayed: run again, but not written.
-    """
-
-    namespace: Namespace
-    publishes: bool
-    served: int
-    computed: int
-    settled: int  # leading blocks that are full and in the tree
-    borrowed: bool  # the last block is another's, and is copied before it is written
-    pages: tuple[list[int], ...]  # [token group][block]
-    blocks: list[Block] = field(default_factory=list)
-    # The saved state to start from, by group. Read it before any page is written.
-    states: dict[str, int] = field(default_factory=dict)
-    released: bool = False
-    pinned: bool = False  # it belongs to a pin, not to a sequence
+    source: Frames | None  # None at the start of the sequence
+    targets: dict[int, Frames]  # by length
 
 
 class PrefixCache:
     def __init__(self, geometry: Geometry, reuse: Reuse = Reuse.TOKENS) -> None:
         self.geometry, self.reuse, self.block_size = geometry, reuse, geometry.block_size
         self.tree = Tree(geometry.block_size, geometry.total_blocks)
-        self.pool, self.lru, self.events = Pool(geometry), Lru(), Events()
-        self._columns = self.tree.columns
+        self.pool, self.lru, self.events = Pool(geometry), Lru(geometry.block_frames), Events()
+        self.shelf, self._columns = Shelf(self.pool, self.lru), self.tree.columns
         self.history = History(HISTORY_POOLS * geometry.total_blocks + 1024)
         self.leases: set[Lease] = set()
         self.pins: dict[str, Lease] = {}  # oldest first
         self.evicted_blocks = self.copied_blocks = 0
-        self._copies: list[Copy] = []
 
     @property
-    def available_bytes(self) -> int:
-        return self.pool.free_bytes + self.lru.bytes
+    def available(self) -> tuple[int, int]:
+        """The blocks and the frames that are free or can be evicted."""
+        return self.pool.free_blocks + self.lru.blocks, self.pool.free_frames + self.lru.frames
 
-    def match(self, namespace: Namespace, tokens: Sequence[int], limit: int | None = None) -> Match:
+    def match(
+        self,
+        namespace: Namespace,
+        tokens: Sequence[int],
+        limit: int | None = None,
+        goes_on: bool = True,
+    ) -> Match:
         """What `acquire` would reuse, resuming after at most `limit` tokens. Changes nothing."""
         path, served = self.tree.longest_prefix(namespace, tokens)
         if self.reuse is not Reuse.TOKENS:
             del path[served // self.block_size :]
             served = len(path) * self.block_size
-        lengths = lengths_up_to(served if limit is None else min(served, limit))
-        for group in self.geometry.groups:
-            lengths &= group.resumable(path, self.block_size)
-        return Match(path, served, longest(lengths))
+        if served == len(tokens) and limit is None and not goes_on:
+            return Match(path, served, served, goes_on=False)
+        bound = served if limit is None else min(served, limit)
+        return Match(path, served, self._resumable(path, tokens, bound))
 
     def acquire(
         self,
@@ -95,54 +84,138 @@ class PrefixCache:
         match: Match | None = None,
     ) -> Lease | None:
         """Hold the longest match and room for the rest; or change nothing, if that cannot fit."""
-        path, served, resumable = match = match or self.match(namespace, tokens)
+        path, served, resumable, _ = match = match or self.match(namespace, tokens)
         kept = path if served == len(tokens) else path[: served // self.block_size]
-        needed = (self.geometry.blocks_for(len(tokens)) - len(kept)) * self.geometry.block_bytes
-        if needed + sum(self.lru.blocks.get(block, 0) for block in kept) > self.available_bytes:
+        needed = self.geometry.blocks_for(len(tokens)) - sum(block.ref_count > 0 for block in kept)
+        if not self._fits(needed, self.geometry.working_frames(len(tokens))):
             return None
-        lease = self._lease(namespace, match, publishes and self.reuse is not Reuse.NONE)
+        lease = self._lease(namespace, tokens, match, publishes and self.reuse is not Reuse.NONE)
         if path:
-            self._columns.use(lease.pages[0], hit=True)
+            self._columns.use(lease.pages, hit=True)
             self.events.note("hit", namespace, path, resumable)
-        if resumable:
-            index, offset = self._place(resumable)
-            saved = path[index].states.items()
-            lease.states = {group: page for (group, at), page in saved if at == offset}
         reserved = self.reserve(lease, len(tokens))
         assert reserved
         return lease
 
     def reserve(self, lease: Lease, length: int) -> bool:
-        """Make positions from `served` up to `length` writable, if they fit."""
+        """Make positions up to `length` writable, if they fit; in windows, the next step's."""
         copying = lease.borrowed and length > lease.served
-        missing = self.geometry.blocks_for(length) - len(lease.blocks) + copying
-        if missing <= 0:
+        missing = max(self.geometry.blocks_for(length) - len(lease.blocks), 0) + copying
+        holds = lease.holds if length > lease.computed else ()
+        if not (missing or holds):
             return True
+        for states in lease.states:
+            states.recycle(lease.computed)
+        reach = min(length, lease.computed + self.geometry.lead_tokens)
+        frames = sum(hold.missing_frames(reach) for hold in holds)
         source = lease.blocks[-1] if copying else None
-        regained = self.pool.bytes_of(source) if source and source.ref_count == 1 else 0
-        if missing * self.geometry.block_bytes > self.available_bytes + regained:
+        if not self._fits(missing - bool(source and source.ref_count == 1), frames):
             return False
         if source:
             # Let go first, so that a full pool can give the source's own room to its copy.
+            old = self.pool.block_frames[source.page].copy()
             self._let_go(lease, source)
-            self._hold(lease, len(lease.blocks) - 1, self._new_block())
-            self._copies.append(Copy(source.pages, lease.blocks[-1].pages))
+            self._hold(lease, len(lease.blocks) - 1, target := self._new_block())
+            new = self.pool.block_frames[target.page].copy()
+            self.shelf.copies.append(Copy(old, new, (source.page, target.page)))
             self.copied_blocks += 1
             lease.borrowed = False
         while len(lease.blocks) < self.geometry.blocks_for(length):
             self._hold(lease, len(lease.blocks), self._new_block())
+        self._make_room(0, frames)
+        for hold in holds:
+            hold.grow(reach)
         return True
 
     def take_copies(self) -> list[Copy]:
-        copies, self._copies = self._copies, []
+        copies, self.shelf.copies = self.shelf.copies, []
         return copies
 
-    def advance(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
-        """Note that `computed` tokens are computed, and publish the blocks that this fills."""
-        lease.computed, lease.served = computed, max(lease.served, computed)
+    def transitions(self, lease: Lease, start: int, lengths: Sequence[int]) -> list[Transition]:
+        """For a reserved step, in each recurrent group: pages for the states after `lengths`
+        tokens. The first always gets one, and the others do while there is room."""
+        transitions, margin = [], self.geometry.working_frames(lengths[0])  # for the next step
+        for hold in lease.states:
+            targets = {lengths[0]: hold.target(lengths[0])}
+            for length in lengths[1:]:
+                if length not in targets and self._fits(1, hold.group.frames + margin):
+                    self._make_room(0, hold.group.frames)
+                    targets[length] = hold.target(length)
+            transitions.append(Transition(hold.source(start), targets))
+        return transitions
+
+    def checkpoints(self, lease: Lease, start: int, end: int) -> list[int]:
+        """The lengths past `start` and up to `end` that get one, those at intervals last."""
+        if not (lease.holds and lease.publishes):
+            return []
+        interval = self.geometry.interval_tokens
+        routine = range((start // interval + 1) * interval, end + 1, interval)
+        return [*sorted(mark for mark in lease.marks if start < mark <= end), *routine]
+
+    def mark(self, lease: Lease, length: int) -> None:
+        """Ask for a checkpoint, as a later prompt is likely to resume there."""
+        if self.reuse is not Reuse.TOKENS:
+            length -= length % self.block_size
+        if lease.holds and lease.publishes and length > lease.computed:
+            lease.marks.add(length)
+
+    def advance(
+        self, lease: Lease, tokens: Sequence[int], length: int, drafted: bool = False
+    ) -> None:
+        """Note that `length` tokens are computed. Publish the blocks and checkpoints reached.
+
+        If drafts ran past them, `computed` is the last of these tokens to have a state.
+        """
+        start, lease.computed, lease.served = lease.computed, length, max(lease.served, length)
         while lease.publishes and lease.settled < lease.served // self.block_size:
             self._publish(lease, tokens)
             lease.settled += 1
+        if not lease.holds:
+            return
+        for checkpoint in self.checkpoints(lease, start, length):
+            self._save(lease, tokens, checkpoint)
+            lease.marks.discard(checkpoint)
+        if drafted:
+            while not all(states.can_resume(lease.computed) for states in lease.states):
+                lease.computed -= 1
+            for states in lease.states:
+                states.drop(lambda after: after > lease.computed)
+        for hold in lease.holds:
+            hold.advance(lease.computed, length)
+
+    def settled_block(self, lease: Lease) -> Block | None:
+        """The last of its settled blocks, or the root if it has none."""
+        if lease.settled:
+            return lease.blocks[lease.settled - 1]
+        return self.tree.roots.get(lease.namespace)
+
+    def continuation(self, lease: Lease, tokens: Sequence[int]) -> tuple[Block | None, int]:
+        """The cached block that goes furthest along `tokens` past the settled ones, and how far."""
+        parent, start = self.settled_block(lease), lease.settled * self.block_size
+        if parent is None or self.reuse is not Reuse.TOKENS:
+            return None, 0
+        block, shared = parent.closest_child(tuple(tokens[start : start + self.block_size]))
+        return block, start + shared
+
+    def follow(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
+        """Serve more of `length` tokens, if they are cached. No step may be in flight."""
+        while lease.served < length:
+            block, served = self.continuation(lease, tokens)
+            if block is None or served <= lease.served:
+                return
+            index, unsettled = lease.settled, lease.blocks[lease.settled :]
+            del lease.blocks[index:], lease.pages[index:]
+            self._hold(lease, index, block)
+            for old in reversed(unsettled):
+                self._let_go(lease, old)
+            self._serve(lease, min(served, length))
+            lease.computed = lease.computed if lease.holds else lease.served
+
+    def resume(self, lease: Lease, tokens: Sequence[int]) -> None:
+        """After `follow`: move `computed` up to the last checkpoint among the served tokens."""
+        path = lease.blocks[: self.geometry.blocks_for(lease.served)]
+        if (length := self._resumable(path, tokens, lease.served)) > lease.computed:
+            self._resume_at(lease, tokens, length)
 
     def publish_tail(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Publish the last, partial block. Its owner may go on writing past those tokens."""
@@ -154,21 +227,15 @@ class PrefixCache:
             tail = tokens[lease.settled * self.block_size : lease.served]
             self.history.note(block_hash(lease.namespace, parent, tail), "partial_block")
 
-    def save_state(self, lease: Lease, group: StateGroup) -> int | None:
-        """A page to write the state after `computed` tokens into, if one is wanted and fits."""
-        index, offset = self._place(lease.computed)
-        states, key = lease.blocks[index].states, (group.name, offset)
-        if not lease.publishes or key in states or group.page_bytes > self.available_bytes:
-            return None
-        self._make_room(group.page_bytes)
-        states[key] = self.pool.take(group.name)
-        return states[key]
-
     def release(self, lease: Lease, tokens: Sequence[int]) -> None:
         self.publish_tail(lease, tokens)
+        if lease.holds and lease.publishes and lease.computed:
+            self._save(lease, tokens, lease.computed)
         self.leases.remove(lease)
         lease.released = True
-        self._columns.use(lease.pages[0], hit=False)
+        self._columns.use(lease.pages, hit=False)
+        for hold in lease.holds:
+            hold.release()
         for block in reversed(lease.blocks):
             self._let_go(lease, block)
 
@@ -177,7 +244,7 @@ class PrefixCache:
         self.unpin(name)
         match = self.match(namespace, tokens)
         if match.path:
-            self.pins[name] = self._lease(namespace, match, publishes=False, pinned=True)
+            self.pins[name] = self._lease(namespace, tokens, match, publishes=False, pinned=True)
 
     def unpin(self, name: str) -> None:
         if name in self.pins:
@@ -202,34 +269,68 @@ class PrefixCache:
             blocks = start.subtree()[0 if top else 1 :]
             tokens = sum(len(block.tokens) for block in blocks)
             self.events.note("cleared", start.namespace, [top] if top else [], tokens)
-            count += len(blocks)
+            count, parent = count + len(blocks), start.parent
             for block in reversed(blocks):
                 self.history.note(block.hash, "cleared")
                 self._remove(block)
+            if parent is not None:
+                self.shelf.remove_orphans(parent)
         return count
 
+    def _resumable(self, path: list[Block], tokens: Sequence[int], bound: int) -> int:
+        """The longest length, up to `bound`, in the intersection of every group's."""
+        lengths = lengths_up_to(bound)
+        for group in self.geometry.groups:
+            lengths &= group.resumable(path, tokens, self.block_size)
+        return longest(lengths)
+
     def _lease(
-        self, namespace: Namespace, match: Match, publishes: bool, pinned: bool = False
+        self,
+        namespace: Namespace,
+        tokens: Sequence[int],
+        match: Match,
+        publishes: bool,
+        pinned: bool = False,
     ) -> Lease:
-        lease = Lease(
-            namespace,
-            publishes=publishes,
-            served=match.served,
-            computed=match.resumable,
-            settled=match.served // self.block_size,
-            borrowed=match.served % self.block_size > 0,
-            pages=tuple([] for _ in self.geometry.token_groups),
-            pinned=pinned,
-        )
+        groups = self.geometry.checkpointed_groups if match.goes_on else ()
+        holds = tuple(new_hold(group, self.shelf, self.block_size) for group in groups)
+        lease = Lease(namespace, publishes, holds, pinned)
         self.leases.add(lease)
         for index, block in enumerate(match.path):
             self._hold(lease, index, block)
+        self._serve(lease, match.served)
+        self._resume_at(lease, tokens, match.resumable)
         return lease
 
-    def _place(self, length: int) -> tuple[int, int]:
-        """The block in which a prefix of this length ends, and its tokens in that block."""
-        index = (length - 1) // self.block_size
-        return index, length - index * self.block_size
+    def _serve(self, lease: Lease, length: int) -> None:
+        """The lease's blocks are cached ones, which hold this many of its tokens."""
+        lease.served, lease.settled = length, length // self.block_size
+        lease.borrowed = length % self.block_size > 0
+
+    def _resume_at(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
+        lease.computed, lease.marks = length, {mark for mark in lease.marks if mark > length}
+        for hold in lease.holds if length else ():
+            hold.resume(self._places(lease, tokens, length), length)
+
+    def _save(self, lease: Lease, tokens: Sequence[int], length: int) -> None:
+        if self.reuse is not Reuse.TOKENS:
+            length -= length % self.block_size
+        if not (length and all(hold.can_resume(length) for hold in lease.holds)):
+            return
+        if length > lease.settled * self.block_size:
+            self.publish_tail(lease, tokens)
+            if self.continuation(lease, tokens)[1] < length:  # a borrowed block that has since gone
+                return
+        for hold in lease.holds:
+            hold.save(self._places(lease, tokens, length), length)
+
+    def _places(self, lease: Lease, tokens: Sequence[int], length: int) -> Places:
+        def place(index: int) -> tuple[Block, Tokens]:
+            start = index * self.block_size
+            parent = lease.blocks[index - 1] if index else self.tree.roots[lease.namespace]
+            return parent, tuple(tokens[start : min(start + self.block_size, length)])
+
+        return place
 
     def _publish(self, lease: Lease, sequence: Sequence[int]) -> None:
         """Put the first unsettled block in the tree, unless its tokens are there already."""
@@ -253,7 +354,6 @@ class PrefixCache:
         self.events.note("stored", lease.namespace, [block])
         if rival is not None and shared == len(rival.tokens):  # a shorter copy of this block
             self._columns.hits[block.page] += self._columns.hits[rival.page]
-            self._inherit_states(block, rival)
             self._move_pins(rival, block)
             self.events.note("replaced", lease.namespace, [rival])
             self._remove(rival)
@@ -265,47 +365,52 @@ class PrefixCache:
                 self._hold(lease, block.depth, heir)
                 self._let_go(lease, block)
 
-    def _inherit_states(self, heir: Block, block: Block) -> None:
-        for key in [key for key in block.states if key[1] <= len(block.tokens)]:
-            if key not in heir.states:
-                heir.states[key] = block.states.pop(key)
-
     def _hold(self, lease: Lease, index: int, block: Block) -> None:
         block.ref_count += 1
         block.pins += lease.pinned
-        self._columns.state[block.pages[0]] = PINNED if block.pins else IN_USE
+        self._columns.state[block.page] = PINNED if block.pins else IN_USE
         self.lru.discard(block)
-        lease.blocks[index : index + 1] = [block]
-        for pages, page in zip(lease.pages, block.pages, strict=True):
-            pages[index : index + 1] = [page]
+        lease.blocks[index : index + 1], lease.pages[index : index + 1] = [block], [block.page]
 
     def _let_go(self, lease: Lease, block: Block) -> None:
         block.ref_count -= 1
         block.pins -= lease.pinned
         held = PINNED if block.pins else IN_USE
-        self._columns.state[block.pages[0]] = held if block.ref_count else CACHED
+        self._columns.state[block.page] = held if block.ref_count else CACHED
         if block.ref_count == 0 and block.parent is None:
             self._free(block)
         elif block.ref_count == 0:
-            self.lru.add(block, self.pool.bytes_of(block))
+            self.lru.add(block)
 
     def _remove(self, block: Block) -> None:
+        parent = block.parent
         self.tree.detach(block)
+        if parent is not None and not parent.children:
+            self.shelf.remove_orphans(parent)
+            self.tree.prune(parent)
         if block.ref_count == 0:
             self.lru.discard(block)
             self._free(block)
 
     def _free(self, block: Block) -> None:
-        self.pool.free(block)
+        self.pool.free_block(block)
         self._columns.state[block.page], self._columns.hits[block.page] = FREE, 0
 
+    def _fits(self, blocks: int, frames: int) -> bool:
+        """`frames` are wanted besides those of the blocks."""
+        most_blocks, most_frames = self.available
+        return blocks <= most_blocks and frames + blocks * self.geometry.block_frames <= most_frames
+
     def _new_block(self) -> Block:
-        self._make_room(self.geometry.block_bytes)
+        self._make_room(1, self.geometry.block_frames)
         return self.pool.new_block()
 
-    def _make_room(self, size: int) -> None:
-        while self.pool.free_bytes < size:
+    def _make_room(self, blocks: int, frames: int) -> None:
+        while self.pool.free_blocks < blocks or self.pool.free_frames < frames:
             victim = self.lru.victim()
+            if isinstance(victim, Page):
+                self.shelf.remove(victim)
+                continue
             self.history.note(victim.hash, "evicted")
             self.events.note("evicted", victim.namespace, [victim])
             self._remove(victim)

@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,8 @@ from kvlens.cache.columns import NO_NAMESPACE, NO_PAGE, Columns
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
 
 Tokens = tuple[int, ...]
-_tokens = attrgetter("tokens")
+Frames = NDArray[np.int32]
+by_tokens = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
@@ -23,21 +25,16 @@ class Block:
     Outside the tree it has no parent, and belongs to the sequences that hold it.
     """
 
-    pages: tuple[int, ...] = ()  # one for each token group
-    states: dict[tuple[str, int], int] = field(default_factory=dict)  # (group, offset): page
+    page: int = NO_PAGE  # its number in the pool, and in each token group
     tokens: Tokens = ()
     hash: bytes = NO_PARENT
     parent: "Block | None" = None
     depth: int = -1
     children: list["Block"] = field(default_factory=list)  # sorted; none is a prefix of another
+    saved: dict[str, list["Page"]] = field(default_factory=dict)  # by group; sorted, never empty
     namespace: Namespace = Namespace()  # noqa: RUF009 (frozen)
     ref_count: int = 0
     pins: int = 0  # of those references
-
-    @property
-    def page(self) -> int:
-        """The first group's, which stands for the block in `Columns`."""
-        return self.pages[0] if self.pages else NO_PAGE
 
     def prefix(self) -> list[int]:
         """Every token up to its last."""
@@ -54,21 +51,49 @@ class Block:
         return blocks
 
     def closest_child(self, tokens: Tokens) -> tuple["Block | None", int]:
-        """The child that shares most tokens, and how many. It is a neighbour in sorted order."""
-        at = bisect_left(self.children, tokens, key=_tokens)
-        if at < len(self.children) and self.children[at].tokens == tokens:
-            return self.children[at], len(tokens)
-        best, most = None, 0
-        for child in self.children[max(at - 1, 0) : at + 1]:
-            if (shared := common_length(child.tokens, tokens)) > most:
-                best, most = child, shared
-        return best, most
-
-    def index_of(self, child: "Block") -> int:
-        return bisect_left(self.children, child.tokens, key=_tokens)
+        return closest(self.children, tokens)
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+@dataclass(eq=False, slots=True)
+class Page:
+    """A window's entries for some of a block's tokens, or the state after them.
+
+    Once saved it lies beside the block, under the same parent, where it also serves every other
+    block that starts with those tokens.
+    """
+
+    group: str
+    frames: Frames
+    tokens: Tokens = ()
+    parent: Block | None = None
+    ref_count: int = 0
+
+
+Node = TypeVar("Node", Block, Page)
+
+
+def index_of(nodes: Sequence[Node], tokens: Tokens) -> int:
+    return bisect_left(nodes, tokens, key=by_tokens)
+
+
+def find(nodes: Sequence[Node], tokens: Tokens) -> Node | None:
+    at = index_of(nodes, tokens)
+    return nodes[at] if at < len(nodes) and nodes[at].tokens == tokens else None
+
+
+def closest(nodes: Sequence[Node], tokens: Tokens) -> tuple[Node | None, int]:
+    """The one that shares most tokens, and how many. It is a neighbour in sorted order."""
+    at = bisect_left(nodes, tokens, key=by_tokens)
+    if at < len(nodes) and nodes[at].tokens[: len(tokens)] == tokens:
+        return nodes[at], len(tokens)
+    best, most = None, 0
+    for node in nodes[max(at - 1, 0) : at + 1]:
+        if (shared := common_length(node.tokens, tokens)) > most:
+            best, most = node, shared
+    return best, most
+
+
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 
@@ -109,7 +134,7 @@ class Tree:
         block.namespace = namespace = parent.namespace
         block.parent, block.depth, block.tokens = parent, parent.depth + 1, tokens
         block.hash = block_hash(namespace, parent.hash, tokens)
-        insort(parent.children, block, key=_tokens)
+        insort(parent.children, block, key=by_tokens)
         self.by_hash[block.hash] = self.by_page[block.page] = block
         number = self._numbers[namespace]
         self.columns.create(block.page, number, parent.page, block.depth, len(tokens))
@@ -118,11 +143,14 @@ class Tree:
     def detach(self, block: Block) -> None:
         parent = block.parent
         assert parent is not None and not block.children
-        del parent.children[parent.index_of(block)]
+        del parent.children[index_of(parent.children, block.tokens)]
         del self.by_hash[block.hash], self.by_page[block.page]
         block.parent, self.columns.namespace[block.page] = None, NO_NAMESPACE
         self._count(block, -1)
-        if parent.depth < 0 and not parent.children:
+
+    def prune(self, parent: Block) -> None:
+        """It has lost its last child."""
+        if parent.depth < 0:
             del self.roots[parent.namespace], self._numbers[parent.namespace]
 
     def find(self, namespace: Namespace, digest: bytes) -> Block | None:

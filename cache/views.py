@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from kvlens.cache.columns import State
+from kvlens.cache.groups import Group, Kind, TokenGroup
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
 from kvlens.cache.misses import Miss, explain
 from kvlens.cache.prefix_cache import PrefixCache
@@ -38,9 +39,15 @@ class ByteCounts(Shape):
 @dataclass
 class GroupUsage(Shape):
     name: str
-    """What its pages hold: `kv`, or `hidden` states."""
+    """What its pages hold: `kv`, `hidden`, `window_N`, `recurrent` or `draft`."""
+    kind: Kind
+    """`tokens` has a page for every block. `window` and `state` have them at checkpoints."""
     page_bytes: int
     used_pages: int
+    """The sum of the next three."""
+    cached_pages: int
+    in_use_pages: int
+    pinned_pages: int
     used_bytes: int
 
 
@@ -91,27 +98,26 @@ STATE_NAMES: tuple[StateName, ...] = ("free", "cached", "in_use", "pinned")  # b
 
 
 def usage(cache: PrefixCache, namespace: Namespace) -> Usage:
-    pool, geometry, tree = cache.pool, cache.geometry, cache.tree
-    free, cached = pool.free_bytes // geometry.block_bytes, len(cache.lru.blocks)
-    live = pool.used_pages(geometry.token_groups[0].name)
+    geometry, tree = cache.geometry, cache.tree
+    free, cached = cache.pool.free_blocks, cache.lru.blocks
     pinned = tree.columns.state == State.PINNED
-    pins = int(np.count_nonzero(pinned))
-    pinned_bytes = pins * geometry.block_bytes
-    used_bytes = geometry.budget_bytes - cache.available_bytes - pinned_bytes
+    pins, total = int(np.count_nonzero(pinned)), geometry.total_blocks
+    blocks = BlockCounts(total, free, cached, total - free - cached - pins, pins)
+    groups = [_group_usage(cache, group, blocks) for group in geometry.groups]
+    sizes = (
+        sum(group.page_bytes * getattr(group, f"{state}_pages") for group in groups)
+        for state in STATE_NAMES[1:]
+    )
+    free_bytes = geometry.bytes_of(free, cache.pool.free_frames)
     tenants = {name: Holdings(*counts) for name, counts in tree.tenant_totals.items()}
     for name, holdings in tenants.items():
         leases = (lease for lease in cache.pins.values() if lease.namespace.tenant == name)
-        holdings.pinned_blocks = len(set().union(*(lease.pages[0] for lease in leases)))
+        holdings.pinned_blocks = len(set().union(*(lease.pages for lease in leases)))
     own = tree.mask(namespace)
     return Usage(
-        BlockCounts(free + live, free, cached, live - cached - pins, pins),
-        ByteCounts(
-            geometry.budget_bytes, pool.free_bytes, cache.lru.bytes, used_bytes, pinned_bytes
-        ),
-        [
-            GroupUsage(name, size, pool.used_pages(name), size * pool.used_pages(name))
-            for name, size in pool.page_bytes.items()
-        ],
+        blocks,
+        ByteCounts(geometry.budget_bytes, free_bytes, *sizes),
+        groups,
         cache.evicted_blocks,
         cache.copied_blocks,
         Holdings(*(int(np.sum(part)) for part in (own, tree.columns.length * own, pinned & own))),
@@ -119,10 +125,24 @@ def usage(cache: PrefixCache, namespace: Namespace) -> Usage:
     )
 
 
+def _group_usage(cache: PrefixCache, group: Group, blocks: BlockCounts) -> GroupUsage:
+    used, cached, pinned = blocks.total - blocks.free, blocks.cached, blocks.pinned
+    if not isinstance(group, TokenGroup):
+        used, cached = cache.pool.used_pages[group.name], cache.lru.pages[group.name]
+        holds = (hold for pin in cache.pins.values() for hold in pin.holds if hold.group is group)
+        pinned = len({page for hold in holds for page in hold.pages})
+    pages = used, cached, used - cached - pinned, pinned
+    return GroupUsage(group.name, group.kind, group.page_bytes, *pages, used * group.page_bytes)
+
+
 def lookup(
-    cache: PrefixCache, namespace: Namespace, tokens: Sequence[int], limit: int | None = None
+    cache: PrefixCache,
+    namespace: Namespace,
+    tokens: Sequence[int],
+    limit: int | None = None,
+    goes_on: bool = True,
 ) -> Lookup:
-    miss = explain(cache, namespace, tokens, limit)
+    miss = explain(cache, namespace, tokens, limit, cache.match(namespace, tokens, limit, goes_on))
     cached = miss.position if miss else len(tokens)
     blocks, digest = [], NO_PARENT
     for start in range(0, len(tokens), cache.block_size):

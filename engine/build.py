@@ -9,20 +9,27 @@ import torch
 import transformers
 
 import kvlens
-from kvlens.cache.groups import TokenGroup
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import Group, StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
-from kvlens.engine.config import EngineConfig, EngineInfo, layer_number
+from kvlens.engine.config import SPECULATORS, EngineConfig, EngineInfo, layer_number
 from kvlens.engine.engine import Engine
 from kvlens.engine.runner import Runner
 from kvlens.engine.sampling import NO_EDITS
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sizing import GIB, LIGHTER, size_pool
+from kvlens.engine.speculation.cached import CachedPath
+from kvlens.engine.speculation.eagle import Eagle
+from kvlens.engine.speculation.ngram import Ngrams
+from kvlens.engine.speculation.proposer import Proposer
+from kvlens.engine.speculation.speculator import Speculator
 from kvlens.errors import ConfigError
 from kvlens.model import host, storage
 from kvlens.model.architectures import read_spec
 from kvlens.model.batch import Batch, Chunk, Pages, States
 from kvlens.model.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from kvlens.model.decoder import Decoder, Weights
+from kvlens.model.eagle import Head
 from kvlens.model.layout import Layout
 from kvlens.model.ops.interface import Draw, Ops
 from kvlens.model.self_check import check_exactness
@@ -54,31 +61,33 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     max_rows = config.max_num_batched_tokens or ops.step_rows
     max_sequences = min(config.max_num_seqs, max_rows)  # so that each gets a row in each step
     layout = Layout(spec, ops, size, max_tokens)
-    batch = Batch(layout, max_rows, max_sequences)
-    decoder = Decoder(Weights(spec, checkpoint, ops, max_tokens), batch)
+    weights = Weights(spec, checkpoint, ops, max_tokens)
+    decoder, head = Decoder(weights, Batch(layout, max_rows, max_sequences)), None
     # A trial on one page takes all the memory that steps need, so the pool can have the rest.
-    decoder.attach(storage.Frames(layout, 1).tensor, frozenset(layers))
-    compile_kernels(decoder, frozenset(layers))
+    if config.speculator not in SPECULATORS:
+        head = Head(Path(config.speculator), weights, max_rows, max_sequences, size)
+        head.attach(1)
+        layers = layers.union(head.layers)
+    decoder.attach(storage.Frames(layout, 1).tensor, layers)
+    compile_kernels(decoder, layers)
 
-    geometry = size_pool(
-        config,
-        TokenGroup("kv", layout.frame_bytes),
-        TokenGroup("hidden", size * storage.hidden_token_bytes(spec, ops, layers)),
-        host.available_bytes(),
-        ops.device.memory(),
-    )
+    groups = _groups(layout, storage.hidden_token_bytes(spec, ops, sorted(layers)), head)
+    shape = Geometry(size, groups, 0, lead_tokens=max_rows * (1 + ops.device.asynchronous))
+    geometry = size_pool(config, shape, host.available_bytes(), ops.device.memory())
     blocks = geometry.total_blocks
     log.info("Cache: %d tokens in %.2f GiB", blocks * size, geometry.budget_bytes / GIB)
-    if blocks * size < max_tokens:
-        max_tokens = blocks * size
+    if geometry.max_tokens < max_tokens:
+        max_tokens = geometry.max_tokens
         log.warning("The cache's size limits a sequence to %d tokens", max_tokens)
-    kv = storage.Frames(layout, blocks)
-    hidden = storage.HiddenPages(spec, ops, blocks, size, layers)
-    for pages in (kv, hidden):
-        pages.fill(slice(TOUCHED_BYTES // geometry.block_bytes), 0.0)
-    decoder.attach(kv.tensor, frozenset(layers))
+    frames = storage.Frames(layout, geometry.total_frames)
+    hidden = storage.HiddenPages(spec, ops, blocks, size, sorted(layers))
+    for pages, count in ((frames, geometry.total_frames), (hidden, blocks)):
+        pages.fill(slice(count * TOUCHED_BYTES // geometry.budget_bytes), 0.0)
+    decoder.attach(frames.tensor, layers)
     if decoder.sizes:  # then the kernels vary with the size, and a compiler decides how
-        check_exactness(decoder, max_tokens, frozenset(layers))
+        check_exactness(decoder, max_tokens, layers)
+    if head:
+        head.attach(blocks)
 
     info = EngineInfo(
         dtype=config.dtype,
@@ -87,11 +96,34 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
         layers=len(spec.layers),
         max_tokens=max_tokens,
         total_blocks=blocks,
-        block_bytes=geometry.block_bytes,
+        block_bytes=geometry.budget_bytes // blocks,
+        checkpoint_blocks=-(-geometry.checkpoint_frames * blocks // geometry.total_frames),
         fingerprint=_fingerprint(folder, checkpoint, ops),
     )
-    scheduler = Scheduler(PrefixCache(geometry, _reuse(config)), max_sequences, max_rows)
-    return Engine(scheduler, Runner(decoder, kv, hidden), info)
+    cache = PrefixCache(geometry, _reuse(config))
+    scheduler = Scheduler(cache, max_sequences, max_rows)
+    runner = Runner(decoder, cache, frames, hidden, Eagle(head, ops, hidden) if head else None)
+    return Engine(scheduler, runner, _speculator(config, scheduler, runner), info)
+
+
+def _groups(layout: Layout, hidden_token_bytes: int, head: Head | None) -> tuple[Group, ...]:
+    groups: list[Group] = []
+    for name, window, frames in layout.attention:
+        page = name, frames * layout.frame_bytes, frames
+        groups.append(WindowGroup(*page, window) if window else TokenGroup(*page))
+    if frames := layout.state_frames:
+        groups.append(StateGroup("recurrent", frames * layout.frame_bytes, frames))
+    groups.append(TokenGroup("hidden", layout.block_size * hidden_token_bytes))
+    return (*groups, TokenGroup("draft", head.page_bytes)) if head else tuple(groups)
+
+
+def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> Speculator | None:
+    if config.speculator == "off":
+        return None
+    proposers: list[Proposer] = [runner.eagle or Ngrams()]
+    if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:
+        proposers.append(CachedPath(scheduler.cache, runner.hidden))
+    return Speculator(scheduler, proposers, config.num_speculative_tokens)
 
 
 def _ops(config: EngineConfig) -> Ops:
@@ -138,14 +170,14 @@ def _context_length(config: EngineConfig, spec: ModelSpec) -> int:
     return wanted
 
 
-def _cached_layers(config: EngineConfig, spec: ModelSpec) -> list[int]:
+def _cached_layers(config: EngineConfig, spec: ModelSpec) -> frozenset[int]:
     final = len(spec.layers)
     layers = {final}
     for layer in config.hidden_layers:
         if (number := layer_number(layer, final)) is None:
             raise ConfigError(f"--hidden-layers has {layer}; this model's are 0 to {final}.")
         layers.add(number)
-    return sorted(layers)
+    return frozenset(layers)
 
 
 def _reuse(config: EngineConfig) -> Reuse:
@@ -158,7 +190,7 @@ def _fingerprint(folder: Path, checkpoint: Checkpoint, ops: Ops) -> str:
     versions = kvlens.__version__, torch.__version__, transformers.__version__
     digest = hashlib.sha256(repr((versions, checkpoint.identity, ops.identity, ops.dtype)).encode())
     package = Path(kvlens.__file__).parent
-    sources = sorted([*package.glob("engine/*.py"), *package.glob("model/*.py")])
+    sources = sorted([*package.glob("engine/**/*.py"), *package.glob("model/**/*.py")])
     for path in (folder / "config.json", *sources):
         digest.update(path.read_bytes())
     return f"fp_{digest.hexdigest()[:12]}"

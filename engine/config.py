@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+SPECULATORS = ("auto", "off", "ngram")
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -21,6 +23,8 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     partial_reuse: bool = True
     hidden_layers: tuple[int, ...] = ()
+    speculator: str = "auto"  # one of SPECULATORS, or the folder of an EAGLE-3 head
+    num_speculative_tokens: int | None = None  # in each draft; by default it adapts
     threads: int | None = None
 
 
@@ -33,6 +37,7 @@ class EngineInfo:
     max_tokens: int  # of one sequence: the context length, or the pool if that is smaller
     total_blocks: int
     block_bytes: int
+    checkpoint_blocks: int  # what saved windows and states take of the pool, at one length
     fingerprint: str  # changes whenever output bits can
 
 

@@ -1,19 +1,24 @@
 """The engine: requests in, one step at a time, updates out."""
 
 import logging
+import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from kvlens.cache.hashing import Namespace
+from kvlens.cache.tree import Block
 from kvlens.engine.config import EngineInfo
-from kvlens.engine.readout import Reader, Readout
-from kvlens.engine.request import Counters, Request, Score, Update
+from kvlens.engine.readout import Reader, Readout, Run
+from kvlens.engine.request import Counters, Request, Update
 from kvlens.engine.runner import Forward, Runner
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sequence import Sequence
+from kvlens.engine.speculation.speculator import Speculator
 from kvlens.model.ops.interface import NO_TOKEN
 
 log = logging.getLogger(__name__)
@@ -29,8 +34,15 @@ class Flight(NamedTuple):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, info: EngineInfo) -> None:
-        self.scheduler, self.runner, self.info = scheduler, runner, info
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, speculator: Speculator | None, info: EngineInfo
+    ) -> None:
+        self.scheduler, self.runner, self.speculator, self.info = (
+            scheduler,
+            runner,
+            speculator,
+            info,
+        )
         self.cache, self._device = scheduler.cache, runner.decoder.ops.device
         self.reader = Reader(runner.decoder, runner.hidden)
         self._in_flight: Flight | None = None
@@ -51,12 +63,28 @@ class Engine:
         if request_id in self._sequences:
             self.scheduler.release(self._sequences.pop(request_id))
 
+    def clear(self, namespace: Namespace | None = None, top: Block | None = None) -> int:
+        """As `PrefixCache.clear`. The replies that are kept for drafts go too."""
+        if self.speculator:
+            self.speculator.forget(namespace)
+        return self.cache.clear(namespace, top)
+
     def step(self) -> list[Update]:
         """Plan, run, commit. An asynchronous device's step is committed during the next one."""
-        plan, updates, now = self.scheduler.plan(), [], time.perf_counter()
         earlier, self._in_flight = self._in_flight, None
-        try:
-            forward = self.runner.launch(plan, earlier.readout.drawn if earlier else None)
+        updates: list[Update] = []
+        if earlier and self.speculator and self.speculator.must_wait():
+            with self._failing_all(updates):
+                updates += self._land(earlier)
+            earlier = None
+        spans, now = self.scheduler.plan(), time.perf_counter()
+        with self._failing_all(updates):
+            self.runner.copy_pages()
+            if self.speculator and not earlier:
+                rows = sum(span.end - span.start for span in spans)
+                self.speculator.draft(self.scheduler.max_rows - rows)
+            spans = list(map(self.scheduler.complete, spans))
+            forward = self.runner.launch(spans, earlier.readout.drawn if earlier else None)
             if earlier:
                 updates += self._land(earlier)
             # Only now, since penalties depend on the tokens that have just landed.
@@ -66,64 +94,96 @@ class Engine:
                 self._in_flight = flight
             else:
                 updates += self._land(flight)
-        except Exception as error:
-            log.exception("A step failed")
-            self._device.fence()()  # a broken device raises again, which ends the process
-            updates += [self._fail(sequence, error) for sequence in list(self.scheduler.running)]
         return updates
 
     def counters(self) -> Counters:
         scheduler, cache = self.scheduler, self.cache
+        totals = cache.geometry.total_blocks, cache.geometry.total_frames
         return replace(
             scheduler.counters,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            held_fraction=1 - cache.available_bytes / cache.geometry.budget_bytes,
+            held_fraction=1 - min(map(operator.truediv, cache.available, totals)),
             evicted_blocks=cache.evicted_blocks,
             pins=len(cache.pins),
         )
 
+    @contextmanager
+    def _failing_all(self, updates: list[Update]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.exception("A step failed")
+            self._device.fence()()  # a broken device raises again, which ends the process
+            updates += [self._fail(sequence, error) for sequence in list(self.scheduler.running)]
+
     def _land(self, flight: Flight) -> list[Update]:
         flight.wait()
         self._time(flight)
-        spans = self.runner.land(flight.forward)
-        draws = self.reader.land(flight.readout)
-        self.scheduler.commit(spans)
+        runs, updates = self.reader.land(flight.readout), []
+        for sequence, run in runs.items():
+            try:
+                self._accept(sequence, run)
+            except Exception as error:
+                updates.append(self._fail_alone(sequence, error))
+        self.scheduler.commit(self.runner.land(flight.forward))
         self.scheduler.counters.scored_tokens += flight.readout.scored_rows
-        return [
-            self._report(sequence, draws.get(sequence))
-            for sequence in list(self.scheduler.running)
-            if sequence in draws or (sequence.finish_reason and sequence.caught_up)
-        ]
+        for sequence in list(self.scheduler.running):
+            if sequence in runs and self.speculator and self.speculator.follows:
+                self.scheduler.follow(sequence)
+            if sequence in runs or sequence.done:
+                try:
+                    updates.append(self._report(sequence))
+                except Exception as error:
+                    updates.append(self._fail_alone(sequence, error))
+        return updates
 
     def _time(self, flight: Flight) -> None:
         counters, now = self.scheduler.counters, time.perf_counter()
         seconds, self._landed_at = now - max(flight.launched_at, self._landed_at), now
         # If Python was late for the step before, this one only seems quick.
         seconds = max(seconds, (now - flight.launched_at) / 2)
-        if rows := sum(span.end - span.start for span in flight.forward.spans):
+        spans = flight.forward.spans
+        if rows := sum(span.end - span.start for span in spans):
             counters.token_seconds = min(counters.token_seconds or seconds, seconds / rows)
+            if self.speculator and all(span.sequence.generated for span in spans):
+                self.speculator.note_step(rows, seconds, counters.token_seconds)
 
-    def _report(self, sequence: Sequence, drawn: tuple[int, Score | None] | None) -> Update:
-        counters = self.scheduler.counters
-        try:
-            if drawn is not None:
-                if drawn[0] == NO_TOKEN:
-                    raise ArithmeticError("no token has a finite logit")
-                sequence.append(*drawn)
-                counters.generated_tokens += 1
-            update = sequence.take_update()
-            if sequence.done:
-                update.hidden = self.runner.hidden_states(sequence)
-                sizes = (rows.shape[0] if rows.shape[1:] else 1 for rows in update.hidden.values())
-                counters.hidden_rows += sum(sizes)
-                if (request := sequence.request).pin:
-                    self.cache.pin(request.pin, request.namespace, request.prompt)
-                self.abort(request.id)
-        except Exception as error:
-            log.exception("A request failed")
-            return self._fail(sequence, error)
+    def _accept(self, sequence: Sequence, run: Run) -> None:
+        """Append tokens one by one, so that the reply ends where it would without drafts."""
+        counters, before = self.scheduler.counters, sequence.generated
+        for token, score in run:
+            if token == NO_TOKEN:
+                raise ArithmeticError("no token has a finite logit")
+            sequence.append(token, score)
+            if sequence.finish_reason:
+                break
+        counters.generated_tokens += sequence.generated - before
+        if sequence.draft:
+            counters.drafts += 1
+            counters.draft_tokens += len(sequence.draft.tokens)
+            for position in range(sequence.generated - before - 1):
+                counters.accepted_by_position[position] += 1
+            sequence.draft = None
+        if self.speculator:
+            self.speculator.note_tokens(sequence)
+
+    def _report(self, sequence: Sequence) -> Update:
+        update, request = sequence.take_update(), sequence.request
+        if sequence.done:
+            update.hidden = self.runner.hidden_states(sequence)
+            sizes = (rows.shape[0] if rows.shape[1:] else 1 for rows in update.hidden.values())
+            self.scheduler.counters.hidden_rows += sum(sizes)
+            if request.pin:
+                self.cache.pin(request.pin, request.namespace, request.prompt)
+            if self.speculator and sequence.lease.publishes and sequence.generated > 1:
+                self.speculator.note_reply(sequence)
+            self.abort(request.id)
         return update
+
+    def _fail_alone(self, sequence: Sequence, error: Exception) -> Update:
+        log.exception("A request failed")
+        return self._fail(sequence, error)
 
     def _fail(self, sequence: Sequence, error: Exception) -> Update:
         sequence.lease.publishes = False  # its last page may be half written

@@ -83,6 +83,7 @@ class LookUp(Message):
     namespace: Namespace
     tokens: list[int]
     hidden: HiddenQuery
+    goes_on: bool  # as a request's
 
 
 class ListPins(Message):

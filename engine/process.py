@@ -19,7 +19,6 @@ from tokenizers import Tokenizer
 from kvlens.cache import listing, overview, views
 from kvlens.cache.audit import audit
 from kvlens.cache.hashing import Namespace
-from kvlens.cache.prefix_cache import PrefixCache
 from kvlens.engine import messages
 from kvlens.engine.config import EngineConfig
 from kvlens.errors import ConfigError
@@ -99,30 +98,30 @@ def answer(engine: "Engine", query: messages.Query) -> Any:
             return overview.fold_tree(cache, namespace, root, limit, breadth, skip)
         case messages.MapPool(namespace, cells, whole):
             return overview.map_pool(cache, namespace, cells, whole)
-        case messages.LookUp(namespace, tokens, hidden):
+        case messages.LookUp(namespace, tokens, hidden, goes_on):
             cached = engine.runner.cached_layers.issuperset(hidden.layers)
             resume_by = None if cached else hidden.first_position(len(tokens))
-            return views.lookup(cache, namespace, tokens, resume_by)
+            return views.lookup(cache, namespace, tokens, resume_by, goes_on)
         case messages.ListPins():
             return {name: lease.served for name, lease in cache.pins.items()}
         case messages.Audit():
             return audit(cache)
         case messages.Clear(space, top_hash):
-            return _clear(cache, space, top_hash)
+            return _clear(engine, space, top_hash)
         case _:
             assert_never(query)
 
 
 def _clear(
-    cache: PrefixCache, namespace: Namespace | None, top_hash: bytes | None
+    engine: "Engine", namespace: Namespace | None, top_hash: bytes | None
 ) -> tuple[int, list[int]] | None:
     """How many blocks went, and the shortest prefix that went. None if there is no such block."""
     if namespace is None or top_hash is None:
-        return cache.clear(namespace), []
-    if (top := cache.tree.find(namespace, top_hash)) is None:
+        return engine.clear(namespace), []
+    if (top := engine.cache.tree.find(namespace, top_hash)) is None:
         return None
-    prefix, count = top.prefix(), cache.clear(namespace, top)
-    _, kept = cache.tree.longest_prefix(namespace, prefix)  # a sibling may start as it did
+    prefix, count = top.prefix(), engine.clear(namespace, top)
+    _, kept = engine.cache.tree.longest_prefix(namespace, prefix)  # a sibling may start alike
     return count, prefix[: kept + 1]
 
 

@@ -2,6 +2,9 @@
 
 It reads final hidden states from their pages, or from the step that is computing them. Those are
 the same bits, so a hit and a miss give the same answer.
+
+It is also the verifier of drafts. Every token is drawn from the model's own logits, with the noise
+of its position; a draft only decides whether the row after it counts.
 """
 
 from dataclasses import dataclass, field
@@ -13,14 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvlens.engine.request import Score
-from kvlens.engine.runner import HIDDEN, Forward
+from kvlens.engine.runner import Forward
 from kvlens.engine.scheduler import Span
 from kvlens.engine.sequence import Sequence
 from kvlens.model.decoder import Decoder
-from kvlens.model.ops.interface import SCORE
+from kvlens.model.ops.interface import SCORE, Draw
 from kvlens.model.storage import HiddenPages, indices
 
 Scores = NDArray[np.void]  # of SCORE
+Run = list[tuple[int, Score | None]]  # new tokens: accepted drafts, and one more
 
 
 class Scoring(NamedTuple):
@@ -32,7 +36,7 @@ class Scoring(NamedTuple):
 class Drawing(NamedTuple):
     """One slice of logits. Its tensors are on their way to the host."""
 
-    sequences: list[Sequence]
+    sequences: list[Sequence]  # by row: one for its next token, then one for each of its drafts
     tokens: Tensor
     scores: Tensor | None
 
@@ -66,29 +70,31 @@ class Reader:
             self._draw(ready, forward, readout)
         return readout
 
-    def land(self, readout: Readout) -> dict[Sequence, tuple[int, Score | None]]:
+    def land(self, readout: Readout) -> dict[Sequence, Run]:
         """Hand out the prompts' scores, and return the draws that still count."""
         fresh = _as_scores(torch.cat(readout.fresh_scores)) if readout.fresh_scores else None
-        for (sequence, lease, start, end), scores, missing in readout.scorings:
+        for (sequence, lease, start, end, *_), scores, missing in readout.scorings:
             if fresh is not None:
                 scores[missing], fresh = fresh[: len(missing)], fresh[len(missing) :]
             if lease.released:
                 continue
             if sequence.request.cache_write and len(missing):
-                slots = np.array(self._hidden.slots(lease.pages[HIDDEN], start, end))
+                slots = np.array(self._hidden.slots(lease.pages, start, end))
                 self._hidden.scores[slots[missing]] = scores[missing]
             sequence.prompt_scores += _listed(scores, sequence.request.prompt_logprobs or 0)
 
-        draws: dict[Sequence, tuple[int, Score | None]] = {}
+        runs: dict[Sequence, Run] = {}
         for sequences, tokens, words in readout.drawings:
             for row, (sequence, token) in enumerate(zip(sequences, tokens.tolist(), strict=True)):
-                if sequence.drawing is None:  # it was released, and draws again if it resumes
+                if sequence.drawing is None:  # its run is over; or it was released
                     continue
-                sequence.drawing, score = None, None
+                run, score = runs.setdefault(sequence, []), None
                 if words is not None and sequence.request.logprobs is not None:
                     (score,) = _listed(_as_scores(words[row]), sequence.request.logprobs)
-                draws[sequence] = token, score
-        return draws
+                if _drafts(sequence)[len(run) : len(run) + 1] != [token]:
+                    sequence.drawing = None
+                run.append((token, score))
+        return runs
 
     def _score_prompts(self, running: list[Sequence], readout: Readout) -> None:
         """Scoring has a budget of rows too, so that a long cached prompt stalls no stream."""
@@ -99,7 +105,7 @@ class Reader:
             start, end = wanted.start, min(wanted.stop, lease.served)
             if start >= end:
                 continue
-            slots = np.array(self._hidden.slots(lease.pages[HIDDEN], start - 1, end))
+            slots = np.array(self._hidden.slots(lease.pages, start - 1, end))
             scores = self._hidden.scores[slots[1:]]
             missing = np.flatnonzero(scores["rank"] == 0)
             if len(missing) > (room := self._decoder.batch.max_rows - len(tokens)):
@@ -116,43 +122,55 @@ class Reader:
             readout.fresh_scores.append(self._device.download(words))
 
     def _draw(self, ready: list[Sequence], forward: Forward, readout: Readout) -> None:
-        ready, states = self._last_states(ready, forward)
+        ready, states = self._final_states(ready, forward)
+        owners: list[Sequence] = []
+        draws: list[Draw] = []
+        for sequence in ready:
+            sequence.drawing = len(draws)
+            draws += sequence.sampler.draws(_drafts(sequence))
+            owners += [sequence] * (len(draws) - len(owners))
         drawn, download = [], self._device.download
-        for at in range(0, len(ready), self._ops.logit_rows):
-            part = ready[at : at + self._ops.logit_rows]
-            logits = self._decoder.logits(states[at : at + len(part)])
-            tokens = self._ops.sample(logits, [sequence.sampler.draw() for sequence in part])
+        for at in range(0, len(draws), self._ops.logit_rows):
+            part = slice(at, at + self._ops.logit_rows)
+            logits = self._decoder.logits(states[part])
+            tokens = self._ops.sample(logits, draws[part])
             drawn.append(tokens.clamp(min=0))  # NO_TOKEN must index nothing before it is noticed
             scores = None
-            if any(sequence.request.logprobs is not None for sequence in part):
+            if any(sequence.request.logprobs is not None for sequence in owners[part]):
                 scores = download(self._ops.score(logits, drawn[-1]))
-            readout.drawings.append(Drawing(part, download(tokens), scores))
+            readout.drawings.append(Drawing(owners[part], download(tokens), scores))
         readout.drawn = torch.cat(drawn)
-        for index, sequence in enumerate(ready):
-            sequence.drawing = index
 
-    def _last_states(
+    def _final_states(
         self, ready: list[Sequence], forward: Forward
     ) -> tuple[list[Sequence], Tensor]:
-        """The sequences in a new order, and the final state of each one's last token."""
-        last_rows, row = {}, -1
+        """The sequences in a new order, and the states of each one's last token and drafts."""
+        last_rows, row = {}, 0
         for span in forward.spans:
-            last_rows[span.sequence] = row = row + span.end - span.start
+            row += span.end - span.start
+            last_rows[span.sequence] = range(row - 1 - span.drafts, row)
         computed = [sequence for sequence in ready if sequence in last_rows]
         cached = [sequence for sequence in ready if sequence not in last_rows]
-        parts, slots = [], []
+        parts, stored = [], []
         if forward.final is not None and computed:
-            rows = indices([last_rows[sequence] for sequence in computed])
+            rows = indices([row for sequence in computed for row in last_rows[sequence]])
             parts.append(forward.final.index_select(0, self._device.upload(rows)))
         for sequence in cached:
             length = len(sequence.tokens)
-            slots += self._hidden.slots(sequence.lease.pages[HIDDEN], length - 1, length)
-        if slots:
-            parts.append(self._stored(slots))
+            (slot,) = self._hidden.slots(sequence.lease.pages, length - 1, length)
+            stored.append(self._hidden.final[slot, None])
+            if sequence.draft and sequence.draft.states is not None:
+                stored.append(sequence.draft.states)
+        if stored:
+            parts.append(self._device.upload(torch.cat(stored)))
         return computed + cached, torch.cat(parts)
 
     def _stored(self, slots: list[int]) -> Tensor:
         return self._device.upload(self._hidden.final.index_select(0, indices(slots)))
+
+
+def _drafts(sequence: Sequence) -> list[int]:
+    return sequence.draft.tokens if sequence.draft else []
 
 
 def _as_scores(words: Tensor) -> Scores:

@@ -8,6 +8,7 @@ from kvlens.cache.misses import Miss
 
 FinishReason = Literal["stop", "length", "error"]
 Pooling = Literal["none", "last", "mean"]
+MAX_DRAFT_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Request:
     namespace: Namespace = field(default_factory=Namespace)
     cache_write: bool = True
     pin: str | None = None  # keep the prompt, once computed, under this name
+    messages_length: int = 0  # in a chat: the tokens before the generation prompt
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether anything may be computed after the prompt, by this request or for its pin."""
+        return bool(self.stops.max_tokens or self.pin)
 
 
 class Score(NamedTuple):
@@ -121,7 +128,15 @@ class Counters:
     computed_tokens: int = 0  # rows that went through the decoder's layers
     scored_tokens: int = 0  # prompt rows that went through the output layer
     hidden_rows: int = 0  # returned to callers
+    followed_tokens: int = 0  # generated along a cached path, so with no decoder layer
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_by_position: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT_TOKENS)
     preemptions: int = 0
     evicted_blocks: int = 0
     pins: int = 0
     token_seconds: float = 0.0  # the least that computing a token has taken, in any step
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)

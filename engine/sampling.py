@@ -1,6 +1,7 @@
 """Turns a request's sampling settings and its tokens so far into the device's next `Draw`."""
 
 from collections import Counter
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,18 @@ class Sampler:
             self._counts[token] += 1
             cost = settings.presence_penalty + settings.frequency_penalty * self._counts[token]
             self._set_edit(token, settings.repetition_penalty, cost)
+
+    def draws(self, drafts: list[int]) -> list[Draw]:
+        """The next one, and the one that would follow each of `drafts`."""
+        draws, ahead = [self.draw()], self
+        for token in drafts:
+            ahead = copy(ahead)
+            if self._penalises:
+                ahead._counts, ahead._rows = ahead._counts.copy(), ahead._rows.copy()
+                ahead._edits = ahead._edits.copy()
+            ahead.note(token)
+            draws.append(ahead.draw())
+        return draws
 
     def draw(self) -> Draw:
         request, settings = self._request, self._request.sampling

@@ -1,14 +1,23 @@
 """One request's progress: its tokens, its output so far, and why it stops."""
 
 import time
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
+from torch import Tensor
 
-from kvlens.cache.prefix_cache import Lease
+from kvlens.cache.lease import Lease
 from kvlens.engine.hidden import HiddenCollector
 from kvlens.engine.request import FinishReason, Prefill, Request, Score, Update
 from kvlens.engine.sampling import Sampler
 from kvlens.engine.text import Detokenizer, StopScanner
+
+
+class Draft(NamedTuple):
+    """Guesses at a sequence's next tokens."""
+
+    tokens: list[int]
+    states: Tensor | None = None  # [token, width] on the host: their final states, if cached
 
 
 class Sequence:
@@ -18,7 +27,7 @@ class Sequence:
         self, request: Request, tokenizer: Tokenizer | None, cached_layers: frozenset[int]
     ) -> None:
         self.request, self.tokens = request, list(request.prompt)
-        self.sampler = Sampler(request)
+        self.sampler, self.tokenizer = Sampler(request), tokenizer
         self.arrived_at = time.monotonic()
         self.prefill: Prefill | None = None  # set on first admission, and kept through preemption
         self.hidden = (
@@ -27,7 +36,10 @@ class Sequence:
         # Layers that the cache does not keep are taken from the decoder, up to `tapped` so far.
         self.taps = frozenset(request.hidden.layers if request.hidden else ()) - cached_layers
         self.tapped = self.hidden.first_position if self.hidden else 0
-        self.planned = 0  # tokens that are computed, or in a step that is in flight
+        self.planned = 0  # tokens that are computed, or in a step that is in flight, or followed
+        self.following = False  # it is on a cached path, ahead of its windows and states
+        self.awaited: int | None = None  # the request whose prompt it last waited for
+        self.draft: Draft | None = None  # in the step that is in flight
         self.drawing: int | None = None  # which of the draws in flight is its next token
         self.prompt_scores: list[Score] = []
         self.finish_reason: FinishReason | None = None if request.stops.max_tokens else "length"
@@ -40,15 +52,23 @@ class Sequence:
             self._detokenizer = Detokenizer(tokenizer, request.prompt, request.skip_special_tokens)
 
     @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
     def length(self) -> int:
-        """The known tokens, and one that is being drawn if it may need computing."""
-        known = len(self.tokens)
-        last = known + 1 - len(self.request.prompt) == self.request.stops.max_tokens
-        return known + (self.drawing is not None and (self.hidden is not None or not last))
+        """The tokens to compute, with one that is being drawn.
+
+        The last token sampled is computed only if its hidden state is wanted.
+        """
+        drawing = self.drawing is not None
+        last = self.finish_reason or self.generated + drawing == self.request.stops.max_tokens
+        spared = last and self.hidden is None and self.generated + drawing
+        return len(self.tokens) + drawing - bool(spared)
 
     @property
     def unplanned(self) -> int:
-        return self.length - self.planned
+        return max(self.length - self.planned, 0)
 
     @property
     def unscored(self) -> range:
@@ -57,17 +77,12 @@ class Sequence:
         return range(1 + len(self.prompt_scores), len(self.request.prompt) if wanted else 0)
 
     @property
-    def caught_up(self) -> bool:
-        return self.lease.computed == len(self.tokens) and not self.unscored
-
-    @property
     def done(self) -> bool:
-        """The last token sampled is computed only if its hidden state is wanted."""
-        if self.finish_reason is None:
+        """Windows and states catch up first, so that a next turn can resume from the reply."""
+        if self.finish_reason is None or self.unscored:
             return False
-        return self.caught_up or (
-            self.hidden is None and len(self.tokens) > len(self.request.prompt)
-        )
+        lease = self.lease
+        return (lease.computed if lease.publishes or self.taps else lease.served) >= self.length
 
     def append(self, token: int, score: Score | None) -> None:
         stops, update = self.request.stops, self._update
@@ -76,17 +91,16 @@ class Sequence:
         update.tokens.append(token)
         if score is not None:
             update.scores.append(score)
-        generated = len(self.tokens) - len(self.request.prompt)
         if token in stops.tokens:
             self.finish_reason, self._stop_reason = "stop", token
-        elif generated == stops.max_tokens:
+        elif self.generated == stops.max_tokens:
             self.finish_reason = "length"
         if self._detokenizer is None:
             return
         text = self._detokenizer.add(token) if stops.keep or token not in stops.tokens else ""
         if self.finish_reason:
             text += self._detokenizer.flush()
-        text, stop = self._scanner.add(text, may_stop=generated >= stops.min_tokens)
+        text, stop = self._scanner.add(text, may_stop=self.generated >= stops.min_tokens)
         if stop is not None:
             self.finish_reason, self._stop_reason = "stop", stop
         update.text += text + self._scanner.held if self.finish_reason else text

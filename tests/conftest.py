@@ -8,6 +8,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # as in the engine's proces
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    choices = ["off", "auto", "ngram", "eagle"]
+    parser.addoption("--speculator", choices=choices, default="off", help="for test_exactness.py")
+
+
 def pytest_configure():
     import torch
 

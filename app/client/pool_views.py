@@ -34,6 +34,11 @@ def stats(answer: Json) -> None:
                 for state in ("in_use", "pinned", "cached", "free", "total")
             ],
         )
+        say()
+        table(
+            ["GROUP", ">PAGE", ">IN USE", ">PINNED", ">CACHED", ">MEMORY"],
+            map(_group_row, answer["groups"]),
+        )
     if answer["misses"]:
         say()
         rows = [(name, m["prompts"], m["tokens_lost"]) for name, m in answer["misses"].items()]
@@ -44,6 +49,11 @@ def stats(answer: Json) -> None:
             ["TENANT", ">REQUESTS", ">HIT RATE", ">BLOCKS", ">PINNED", ">SALTS"],
             map(_tenant_row, answer["tenants"]),
         )
+
+
+def _group_row(group: Json) -> tuple[object, ...]:
+    pages = (group[f"{state}_pages"] for state in ("in_use", "pinned", "cached"))
+    return group["name"], size(group["page_bytes"]), *pages, size(group["used_bytes"])
 
 
 def _tenant_row(t: Json) -> tuple[object, ...]:

@@ -11,8 +11,8 @@ ADVICE = {
     "partial_block": "Only whole blocks are reused. Without {flag}, {tokens} more would hit.",
     "layer_not_cached": "A layer that was asked for is not cached, so {tokens} were computed "
     "again. Add it to {flag}.",
-    "no_checkpoint": "The tokens match, but no state of {group} was saved there, "
-    "which cost {tokens}.",
+    "no_checkpoint": "The tokens match, but the {group} group has no checkpoint there, so {tokens} "
+    "were computed again. One is saved where prompts part; to have it sooner, pin the prefix.",
     "cleared": "The next {tokens} were cached, and were deleted {ago} earlier.",
     "evicted": "The next {tokens} were cached, and were evicted {ago} earlier. "
     "Give the cache more memory, or pin this prefix.",

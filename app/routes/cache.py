@@ -101,7 +101,7 @@ async def look_up(body: LookupBody, http: Request) -> Response:
     service, tokens = call.service, await call.one_prompt(body)
     hidden = hidden_query(body, named_layers(body, service.engine.info.layers), len(tokens))
     found: Lookup = await service.engine.ask(
-        messages.LookUp(call.namespace, tokens, hidden), Lookup
+        messages.LookUp(call.namespace, tokens, hidden, body.goes_on), Lookup
     )
     if found.miss:
         prompt = np.array(tokens, np.int32)

@@ -7,6 +7,7 @@ import { refresh } from "../core/poll.js";
 import { blockRows } from "../parts/details.js";
 import { confirmed } from "../parts/drawer.js";
 import { STATES, card, empty, nothingCached, outcome, panel, select } from "../parts/widgets.js";
+import { groups } from "./pool/groups.js";
 import { poolMap } from "./pool/map.js";
 
 const LISTED = 25;
@@ -21,6 +22,7 @@ const HELD = Object.entries({ "": "Any state", ...STATES }).filter(([state]) => 
 
 export function pool(session) {
   const map = poolMap(session);
+  const kinds = session.admin && groups();
   const sorting = select("Sort", SORTS, () => refresh(blocks));
   const state = select("State", HELD, () => refresh(blocks));
   const blocks = panel({
@@ -61,7 +63,8 @@ export function pool(session) {
   const element = h(
     "div.stack.wide",
     card("Pool map", map.controls, map.element, actions),
+    kinds && card("Groups", null, kinds.element),
     card("Your blocks", [sorting, state], blocks.element),
   );
-  return { element, panels: [map, blocks] };
+  return { element, panels: [map, blocks, kinds].filter(Boolean) };
 }

@@ -13,7 +13,7 @@ from kvlens.cache.hashing import Namespace
 
 
 class Engine:
-    info = SimpleNamespace(total_blocks=4096)
+    info = SimpleNamespace(total_blocks=4096, checkpoint_blocks=0)
 
     def __init__(self):
         self.held = {}

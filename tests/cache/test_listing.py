@@ -7,7 +7,8 @@ from collections import Counter
 import pytest
 
 from kvlens.cache import overview
-from kvlens.cache.groups import Geometry, TokenGroup
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import TokenGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.listing import Selection, describe, list_blocks
 from kvlens.cache.overview import fold_tree, map_pool
@@ -75,7 +76,7 @@ def test_filters_orders_and_pages(cache, sort):
 
 
 def test_the_least_recently_used_is_the_next_to_be_evicted(cache):
-    expected = [block.hash.hex() for block in cache.lru.blocks if block.namespace == OWN]
+    expected = [block.hash.hex() for block in cache.lru.entries if block.namespace == OWN]
     assert [view.hash for view in paged(cache, 9, sort="last_used", state="cached")] == expected
 
 

@@ -5,31 +5,48 @@ import pytest
 
 from kvlens.cache import views
 from kvlens.cache.audit import audit
-from kvlens.cache.groups import Geometry, StateGroup, TokenGroup
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.listing import Selection, list_blocks
 from kvlens.cache.misses import explain
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
 
-KV, RECURRENT, OTHER = TokenGroup("kv", 100), StateGroup("recurrent", 250), StateGroup("other", 50)
+KV, RECURRENT = TokenGroup("kv", 100, 2), StateGroup("recurrent", 250, 5)
+WINDOW = WindowGroup("window_20", 50, 1, 20)
 PUBLIC = Namespace()
 
 
-def make(blocks=64, reuse=Reuse.TOKENS, states=()):
-    return PrefixCache(Geometry(16, (KV, *states), blocks * KV.page_bytes), reuse)
+def make(blocks=64, reuse=Reuse.TOKENS, others=(), step=4096):
+    return PrefixCache(Geometry(16, (KV, *others), blocks, blocks * KV.frames, step), reuse)
 
 
-def compute(cache, tokens, namespace=PUBLIC, saves=(), **options):
-    """Run a sequence to its end, saving (length, group) states on the way. Returns its hit."""
+def compute(cache, tokens, namespace=PUBLIC, marks=(), watch=None, **options):
+    """Run a sequence to its end, with checkpoints at `marks`. Returns its hit."""
     lease = cache.acquire(namespace, tokens, **options)
     hit = lease.computed
-    for length, group in saves:
-        cache.advance(lease, tokens, length)
-        assert cache.save_state(lease, group) is not None
-    cache.advance(lease, tokens, len(tokens))
+    for length in marks:
+        cache.mark(lease, length)
+    while (start := lease.computed) < len(tokens):
+        end = min(start + cache.geometry.lead_tokens, len(tokens))
+        assert cache.reserve(lease, len(tokens))
+        cache.transitions(lease, start, [end, *cache.checkpoints(lease, start, end)])
+        if watch:
+            watch()
+        cache.advance(lease, tokens, end)
     cache.release(lease, tokens)
     assert audit(cache) == []
     return hit
+
+
+def forget(cache, group, tokens):
+    """Evict the page that ends with these tokens."""
+    (page,) = (
+        e
+        for e in cache.lru.entries
+        if (getattr(e, "group", 0), e.tokens[-1]) == (group, tokens[-1])
+    )
+    cache.shelf.remove(page)
 
 
 def hashes(cache, namespace=PUBLIC):
@@ -97,42 +114,61 @@ def test_a_reader_leaves_nothing():
 
 
 def test_the_hit_is_the_longest_length_at_which_every_group_resumes():
-    cache, tokens = make(states=(RECURRENT, OTHER)), list(range(100))
-    saves = [
-        (21, RECURRENT),
-        (21, OTHER),
-        (40, OTHER),
-        (55, RECURRENT),
-        (90, RECURRENT),
-        (90, OTHER),
-    ]
-    compute(cache, tokens, saves=saves)
-    lengths = {n: cache.match(PUBLIC, [*tokens[:n], -1])[1:] for n in (20, 21, 60, 89, 90, 100)}
+    cache, tokens = make(others=(WINDOW, RECURRENT)), list(range(200))
+    compute(cache, tokens, marks=(21, 80, 150))
+    forget(cache, "recurrent", tokens[:80])
+    forget(cache, "window_20", tokens[:144])
+    lengths = {n: cache.match(PUBLIC, [*tokens[:n], -1])[1:3] for n in (20, 21, 100, 199, 200)}
     assert lengths == {
         20: (20, 0),
         21: (21, 21),
-        60: (60, 21),  # neither group's own best, 55 or 40
-        89: (89, 21),
-        90: (90, 90),
-        100: (100, 90),
+        100: (100, 21),
+        199: (199, 21),  # neither group's own best, 199 or 150
+        200: (200, 200),
     }
-    miss = explain(cache, PUBLIC, tokens[:60])
-    assert (miss.reason, miss.group, miss.position, miss.recoverable_tokens) == (
-        "no_checkpoint",
-        "other",
-        21,
-        39,
-    )
+    for length, group in ((100, "recurrent"), (160, "window_20")):
+        miss = explain(cache, PUBLIC, tokens[:length])
+        assert (miss.reason, miss.group) == ("no_checkpoint", group)
+        assert (miss.position, miss.recoverable_tokens) == (21, length - 21)
+
+
+def test_a_checkpoint_serves_every_block_that_starts_with_its_tokens():
+    cache, document = make(others=(WINDOW, RECURRENT)), [1] * 69
+    compute(cache, [*document, 2] + [9] * 60)
+    compute(cache, [*document, 7] + [9] * 60, marks=[69])
+    for question in (0, 2, 5, 8):
+        assert cache.match(PUBLIC, [*document, question, 3]).resumable == 69
+
+
+def test_a_long_sequence_costs_its_window():
+    cache, held = make(400, others=(WINDOW,), step=32), []
+
+    def watch():
+        held.append(views.usage(cache, PUBLIC).groups[1].in_use_pages)
+
+    compute(cache, list(range(4000)), watch=watch)
+    assert max(held) == 4
+    assert cache.pool.used_pages["window_20"] == 2 * (4000 // 256 + 1)
+    assert cache.match(PUBLIC, list(range(1000))).resumable == 768
 
 
 def test_states_and_blocks_draw_on_one_budget():
-    cache = make(6, states=(RECURRENT,))
-    compute(cache, [1] * 80)
-    compute(cache, [2] * 16, saves=[(16, RECURRENT)])
-    assert cache.match(PUBLIC, [1] * 80).served == 32  # 250 bytes took three blocks of 100
+    cache = make(12, others=(RECURRENT,))
+    compute(cache, [1] * 112)
+    compute(cache, [2] * 80)  # it takes the other's state, and three of its blocks
+    assert cache.match(PUBLIC, [1] * 112)[1:3] == (64, 0)
     assert views.usage(cache, PUBLIC).bytes.free == 50
-    compute(cache, [3] * 96)
-    assert cache.pool.used_pages("recurrent") == 0
+    assert cache.geometry.max_tokens == 112
+
+
+def test_deleting_a_block_deletes_the_checkpoints_inside_it():
+    cache = make(others=(WINDOW, RECURRENT))
+    compute(cache, [1] * 16 + [2] * 5)
+    compute(cache, [1] * 16 + [3] * 5)
+    cache.clear(PUBLIC, cache.match(PUBLIC, [1] * 16 + [2]).path[-1])
+    assert cache.pool.used_pages == {"recurrent": 1, "window_20": 2}
+    cache.clear()
+    assert cache.pool.free_frames == cache.geometry.total_frames
 
 
 def test_misses_name_their_cause():
@@ -182,9 +218,9 @@ def test_listing_pages_through_a_branching_tree():
     [
         (lambda cache, block: setattr(block, "ref_count", 1), "reference count"),
         (lambda cache, block: setattr(block, "tokens", (9,) * 16), "hash"),
-        (lambda cache, block: cache.pool.freed["kv"].append(block.pages[0]), "two owners"),
-        (lambda cache, block: cache.lru.blocks.move_to_end(block, last=False), "before its child"),
-        (lambda cache, block: cache.pool.take("kv"), "add up"),
+        (lambda cache, block: cache.pool.free_block(block), "two owners"),
+        (lambda cache, block: cache.lru.entries.move_to_end(block, last=False), "before its child"),
+        (lambda cache, block: cache.pool.new_page("window", 1), "frame is lost"),
     ],
 )
 def test_the_audit_finds_damage(damage, problem):

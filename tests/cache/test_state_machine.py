@@ -4,6 +4,7 @@ Pages are simulated: a token's entry, and a saved state, is the whole prefix tha
 from. So reading a wrong, stale or uncopied page shows as a wrong prefix.
 """
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -21,14 +22,20 @@ from hypothesis.stateful import (
 
 from kvlens.cache import views
 from kvlens.cache.audit import audit
-from kvlens.cache.groups import Geometry, StateGroup, TokenGroup
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.hashing import Namespace
-from kvlens.cache.prefix_cache import Lease, PrefixCache, Reuse
+from kvlens.cache.lease import Lease
+from kvlens.cache.prefix_cache import PrefixCache, Reuse
 from kvlens.cache.tree import common_length
 
-SIZE = 4
-KV, HIDDEN = TokenGroup("kv", 8), TokenGroup("hidden", 2)
-STATES = StateGroup("recurrent", 7), StateGroup("convolution", 3)
+SIZE, STEP = 4, 7
+KV, HIDDEN = TokenGroup("kv", 16, 2), TokenGroup("hidden", 2)
+CHECKPOINTED = [
+    StateGroup("recurrent", 24, 3),
+    StateGroup("other", 8, 1),
+    *(WindowGroup(f"window_{window}", 8, 1, window) for window in (2, 5, 9)),
+]
 NAMESPACES = st.sampled_from([Namespace()] * 4 + [Namespace(salt="s"), Namespace("t", "s")])
 TOKENS = st.lists(st.integers(0, 1), max_size=9)
 PICK = st.integers(0, 99)
@@ -43,14 +50,17 @@ class Running:
 
 class Machine(RuleBasedStateMachine):
     @initialize(
-        budget=st.integers(30, 130),
+        blocks=st.integers(3, 13),
+        spare_frames=st.integers(0, 40),
         reuse=st.sampled_from([Reuse.TOKENS] * 4 + list(Reuse)),
-        states=st.integers(0, 2),
+        full=st.booleans(),
+        others=st.lists(st.sampled_from(CHECKPOINTED), max_size=3, unique=True),
     )
-    def start(self, budget, reuse, states):
-        self.states = STATES[:states]
-        self.cache = PrefixCache(Geometry(SIZE, (KV, HIDDEN, *self.states), budget), reuse)
-        self.memory = {}  # (group, page, offset or None): (namespace, prefix)
+    def start(self, blocks, spare_frames, reuse, full, others):
+        groups = *[KV] * full, HIDDEN, *others
+        self.others, frames = others, blocks * KV.frames + spare_frames
+        self.cache = PrefixCache(Geometry(SIZE, groups, blocks, frames, STEP), reuse)
+        self.memory = {}  # (frame, or ("block", page); offset or None): (namespace, prefix)
         self.running, self.prompts = [], [[]]
         self.expected = set()  # (namespace, prefix) published since anything was last dropped
         self.pins, self.mirror = {}, set()  # name: (namespace, prefix); hashes, as events tell
@@ -69,19 +79,72 @@ class Machine(RuleBasedStateMachine):
         served = max(shared, default=0)
         return served if self.cache.reuse is Reuse.TOKENS else served // SIZE * SIZE
 
-    def brute_force_resumable(self, path, served):
-        def saved(length):
-            block, offset = path[(length - 1) // SIZE], (length - 1) % SIZE + 1
-            return all((group.name, offset) in block.states for group in self.states)
+    def saved(self):
+        """Every (namespace, prefix, page) of a window or a state."""
+        for namespace, prefix, path in self.resident():
+            parent = path[-1] if path else self.cache.tree.roots[namespace]
+            for page in itertools.chain(*parent.saved.values()):
+                yield namespace, prefix + page.tokens, page
 
-        return max((length for length in range(1, served + 1) if saved(length)), default=0)
+    def brute_force_resumable(self, namespace, tokens, served):
+        ours = [(prefix, page) for space, prefix, page in self.saved() if space == namespace]
+
+        def has(group, length):
+            prefixes = [prefix for prefix, page in ours if page.group == group.name]
+            if isinstance(group, StateGroup):
+                return tuple(tokens[:length]) in prefixes
+            return all(
+                any(
+                    (len(prefix) - 1) // SIZE == at // SIZE and common_length(prefix, tokens) > at
+                    for prefix in prefixes
+                )
+                for at in range(max(length - group.window + 1, 0), length)
+            )
+
+        lengths = range(1, served + 1)
+        return max((n for n in lengths if all(has(group, n) for group in self.others)), default=0)
+
+    def cells(self, block):
+        return [("block", block.page), *self.cache.pool.block_frames[block.page]]
 
     def run_copies(self):
         for copy in self.cache.take_copies():
-            seen["copies"] += 1
-            for group, source, target in zip((KV, HIDDEN), *copy, strict=True):
-                for offset in range(SIZE):
-                    self.memory[group, target, offset] = self.memory.get((group, source, offset))
+            seen["copies" if copy.blocks else "window copies"] += 1
+            pairs = list(zip(copy.source, copy.target, strict=True))
+            pairs += [[("block", page) for page in copy.blocks]] if copy.blocks else []
+            self.memory |= {
+                (target, offset): self.memory.get((source, offset))
+                for source, target in pairs
+                for offset in range(SIZE)
+            }
+
+    def write(self, cells, offset, entry):
+        self.memory |= {(cell, offset): entry for cell in cells}
+        for cell in cells if offset is None else ():  # a state fills its frames
+            self.memory |= {(cell, other): None for other in range(SIZE)}
+        self.memory |= {(cell, None): None for cell in cells if offset is not None}
+
+    def check(self, cells, offset, entry):
+        assert all(self.memory[cell, offset] == entry for cell in cells)
+
+    def forward(self, lease, tokens, end, saves):
+        """What the model does: read windows and states, and write them."""
+        space, start = lease.namespace, lease.computed
+        transitions = self.evicting(lambda: self.cache.transitions(lease, start, saves))
+        for source, targets in transitions:
+            assert (source is None) == (start == 0)
+            self.check(() if source is None else source, None, (space, tuple(tokens[:start])))
+            for length, frames in targets.items():
+                self.write(frames, None, (space, tuple(tokens[:length])))
+        for at in range(lease.served, end):
+            cells = self.cells(lease.blocks[at // SIZE])
+            self.write(cells, at % SIZE, (space, tuple(tokens[: at + 1])))
+        for hold in lease.windows:
+            table = hold.table()
+            assert len(hold.pages) <= (hold.group.window + STEP) // SIZE + 2
+            for at in range(hold.group.first_seen(start), end):
+                act = self.write if at >= hold.written else self.check
+                act(table[at // SIZE], at % SIZE, (space, tuple(tokens[: at + 1])))
 
     def note_published(self, lease, tokens, tail):
         length = lease.served
@@ -98,55 +161,67 @@ class Machine(RuleBasedStateMachine):
             self.expected.clear()
         return result
 
-    @rule(space=NAMESPACES, base=PICK, keep=PICK, more=TOKENS, writes=st.integers(0, 7))
-    def acquire(self, space, base, keep, more, writes):
+    @rule(space=NAMESPACES, base=PICK, keep=PICK, more=TOKENS, writes=st.integers(0, 7), mark=PICK)
+    def acquire(self, space, base, keep, more, writes, mark):
         tokens = self.prompts[base % len(self.prompts)][: 20 - keep % 20] + more or [0]
-        served, match = self.brute_force(space, tokens), self.cache.match(space, tokens)
-        resumable = self.brute_force_resumable(match.path, served)
-        order = list(self.cache.lru.blocks)
+        served = self.brute_force(space, tokens)
+        resumable = self.brute_force_resumable(space, tokens, served)
+        order = list(self.cache.lru.entries)
         assert views.lookup(self.cache, space, tokens).cached_tokens == resumable
-        assert list(self.cache.lru.blocks) == order
+        assert list(self.cache.lru.entries) == order
         lease = self.evicting(lambda: self.cache.acquire(space, tokens, publishes=writes > 0))
         if lease is None:
             seen["refusals"] += 1
-            assert list(self.cache.lru.blocks) == order
-            fits = len(tokens) <= self.cache.geometry.total_blocks * SIZE
-            assert self.running or self.states or self.pins or not fits
+            assert list(self.cache.lru.entries) == order
+            assert self.running or self.pins or len(tokens) > self.cache.geometry.max_tokens
             return
         assert (lease.served, lease.computed) == (served, resumable)
-        for group in self.states if resumable else ():
-            seen["resumed states"] += 1
-            state = self.memory[group, lease.states[group.name], None]
-            assert state == (space, tuple(tokens[:resumable]))
+        for group in self.others if resumable else ():
+            seen[f"resumed {group.kind}s"] += 1
         seen["partial hits"] += served % SIZE > 0
         seen["replays"] += resumable < served
+        for length in (served, mark % len(tokens), len(tokens)):
+            self.cache.mark(lease, length)
         self.run_copies()
         self.running.append(Running(lease, tokens))
         self.prompts.append(tokens)
 
     @precondition(lambda self: self.running)
-    @rule(pick=PICK, more=TOKENS, count=st.integers(1, 12), tail=st.booleans(), save=PICK)
-    def step(self, pick, more, count, tail, save):
+    @rule(pick=PICK, more=TOKENS, count=st.integers(1, STEP), tail=st.booleans(), accepted=PICK)
+    def step(self, pick, more, count, tail, accepted):
         running = self.running[pick % len(self.running)]
-        lease, tokens = running.lease, running.tokens
+        lease, tokens, drafts = running.lease, running.tokens, []
         if lease.computed == len(tokens):
-            tokens += more[:3]
+            tokens += more[:1]
+            drafts = more[1:count] if lease.served < len(tokens) else []
         end = min(lease.computed + count, len(tokens))
-        if end == lease.computed or not self.evicting(lambda: self.cache.reserve(lease, end)):
+        reach = end + len(drafts)
+        if end == lease.computed or not self.evicting(lambda: self.cache.reserve(lease, reach)):
             return
         self.run_copies()
-        for position in range(lease.served, end):
-            for group, pages in zip((KV, HIDDEN), lease.pages, strict=True):
-                entry = lease.namespace, tuple(tokens[: position + 1])
-                self.memory[group, pages[position // SIZE], position % SIZE] = entry
-        self.cache.advance(lease, tokens, end)
+        saves = [end, reach, *self.cache.checkpoints(lease, lease.computed, reach)]
+        self.forward(lease, tokens + drafts, reach, saves)
+        kept = drafts[: accepted % (len(drafts) + 1)]
+        seen["rejected drafts"] += kept != drafts
+        tokens += kept
+        self.cache.advance(lease, tokens, end + len(kept), drafted=bool(drafts))
+        assert lease.computed >= end
         if tail:
             self.cache.publish_tail(lease, tokens)
-        for group in self.states[: 3 - save % 4]:
-            page = self.evicting(lambda group=group: self.cache.save_state(lease, group))
-            if page is not None:
-                self.memory[group, page, None] = lease.namespace, tuple(tokens[:end])
         self.note_published(lease, tokens, tail=False)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=PICK, base=PICK)
+    def follow(self, pick, base):
+        running = self.running[pick % len(self.running)]
+        lease, tokens, before = running.lease, running.tokens, running.lease.served
+        tokens += self.prompts[base % len(self.prompts)][len(tokens) :]
+        cached = self.brute_force(lease.namespace, tokens)
+        self.cache.follow(lease, tokens, len(tokens))
+        if lease.publishes and self.cache.reuse is Reuse.TOKENS:
+            assert lease.served == max(before, cached)
+        seen["followed"] += lease.served > before
+        self.cache.resume(lease, tokens)
 
     @precondition(lambda self: self.running)
     @rule(pick=PICK)
@@ -194,8 +269,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def audit_is_clean(self):
         assert audit(self.cache) == []
-        counts = views.usage(self.cache, Namespace()).blocks
-        assert counts.total == counts.free + counts.cached + counts.in_use + counts.pinned
+        usage = views.usage(self.cache, Namespace())
+        for counts in (usage.bytes, usage.blocks):
+            assert counts.total == counts.free + counts.cached + counts.in_use + counts.pinned
         pinned = {block for lease in self.cache.pins.values() for block in lease.blocks}
         held = {block for running in self.running for block in running.lease.blocks}
         assert (counts.pinned, counts.in_use) == (len(pinned), len(held - pinned))
@@ -230,10 +306,14 @@ class Machine(RuleBasedStateMachine):
             for r in self.running
         ]
         for namespace, tokens, length, blocks in views_of:
-            for position in range(length):
-                for group, page in zip((KV, HIDDEN), blocks[position // SIZE].pages, strict=True):
-                    entry = self.memory[group, page, position % SIZE]
-                    assert entry == (namespace, tokens[: position + 1])
+            for at in range(length):
+                self.check(self.cells(blocks[at // SIZE]), at % SIZE, (namespace, tokens[: at + 1]))
+        for namespace, prefix, page in self.saved():
+            if not page.group.startswith("window"):
+                self.check(page.frames, None, (namespace, prefix))
+                continue
+            for at in range(len(prefix) - len(page.tokens), len(prefix)):
+                self.check(page.frames, at % SIZE, (namespace, prefix[: at + 1]))
 
 
 SETTINGS = settings(
@@ -244,8 +324,9 @@ SETTINGS = settings(
 def test_the_cache_agrees_with_brute_force():
     seen.clear()
     run_state_machine_as_test(Machine, settings=SETTINGS)
-    events = "copies, evictions, refusals, partial hits, replays, resumed states, pinned, deletions"
-    for event in events.split(", "):
+    events = ["copies", "window copies", "evictions", "refusals", "partial hits", "replays"]
+    events += ["resumed states", "resumed windows", "rejected drafts", "followed", "pinned"]
+    for event in [*events, "deletions"]:
         assert seen[event] >= 20, (event, seen)
 
 

@@ -57,15 +57,15 @@ def test_generation_with_a_hit_in_padded_batches(small, name):
 def test_graphs_use_the_current_pages_and_padding_writes_to_none(small):
     engine = small("llama", 4)
     runner, decoder = engine.runner, engine.runner.decoder
-    old, runner.kv = runner.kv, Frames(decoder.batch.layout, 17)
-    for pages in (old, runner.kv):
+    old, runner.frames = runner.frames, Frames(decoder.batch.layout, 17)
+    for pages in (old, runner.frames):
         pages.fill(slice(None), torch.nan)
-    decoder.attach(runner.kv.tensor, runner.cached_layers)
+    decoder.attach(runner.frames.tensor, runner.cached_layers)
     run(engine, full(tokens(3, 1), 0))
     assert old.tensor.isnan().all()
-    written = runner.kv.tensor.unflatten(3, (16, -1)).isfinite().all(4).flatten(2)
+    written = runner.frames.tensor.unflatten(3, (16, -1)).isfinite().all(4).flatten(2)
     assert written.all(0).all(0).nonzero().flatten().tolist() == [0, 1, 2]
-    assert runner.kv.tensor.isfinite().sum() * 17 * 16 == 3 * runner.kv.tensor.numel()
+    assert runner.frames.tensor.isfinite().sum() * 17 * 16 == 3 * runner.frames.tensor.numel()
 
 
 @pytest.mark.parametrize(("rows", "case"), [(1, "resumed rows"), (4, "rows in a batch of 4")])

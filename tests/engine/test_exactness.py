@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checkpoints import TINY, tiny
+from support.checkpoints import HYBRID, TINY, tiny
 from support.engines import (
     GREEDY,
     LONG,
@@ -14,13 +14,15 @@ from support.engines import (
     lag,
     outputs,
     run,
+    speculating,
     steps,
     tokens,
 )
 
 DOCUMENT = tokens(LONG - 13, 1)
 PROMPTS = [DOCUMENT + tokens(13, 2), DOCUMENT + tokens(40, 3), tokens(LONG, 4), tokens(5, 5)]
-MODELS = [(name, "bfloat16") for name in TINY] + [("qwen3", "float32"), ("odd", "float32")]
+MODELS = [(name, "bfloat16") for name in TINY | HYBRID]
+MODELS += [(name, "float32") for name in ("qwen3", "odd", "granite")]
 _expected = {}
 
 
@@ -29,12 +31,16 @@ def case(request, start, device):
     """Builds engines for one model, and knows its cold answers."""
     name, dtype = request.param
 
+    drafts = speculating(name, request.config.getoption("speculator"))
+
     def engine(**settings):
-        return start(tiny(name), dtype=dtype, **settings)
+        return start(tiny(name), dtype=dtype, **drafts | settings)
 
     key = device, name, dtype
     if key not in _expected:
-        _expected[key] = outputs(cold(engine(max_num_batched_tokens=1024), *requests()))
+        _expected[key] = outputs(
+            cold(engine(max_num_batched_tokens=1024, speculator="off"), *requests())
+        )
     return engine, _expected[key]
 
 
@@ -46,6 +52,13 @@ def one_by_one(engine):
     return [run(engine, request)[0] for request in requests()]
 
 
+def served(update):
+    """Its hit, and on a hybrid what it replayed for lack of a checkpoint."""
+    miss = update.prefill.miss
+    replayed = miss.recoverable_tokens if miss and miss.reason == "no_checkpoint" else 0
+    return update.prefill.cached_tokens + replayed
+
+
 def test_the_cold_answers_tell_cases_apart(case):
     _, expected = case
     assert len({tuple(output["tokens"]) for output in expected}) == len(expected)
@@ -54,7 +67,8 @@ def test_the_cold_answers_tell_cases_apart(case):
 def test_warm(case):
     engine, expected = case
     updates = one_by_one(engine())
-    assert hits(updates) == [0, len(DOCUMENT), 0, 0, *map(len, PROMPTS)]
+    assert [served(update) for update in updates[:4]] == [0, len(DOCUMENT), 0, 0]
+    assert hits(updates)[4:] == [len(prompt) for prompt in PROMPTS]
     assert outputs(updates) == expected
 
 
@@ -91,7 +105,7 @@ def test_any_block_size(case, block_size):
     engine, expected = case
     engine = engine(block_size=block_size)
     updates = one_by_one(engine)
-    assert hits(updates)[1] == len(DOCUMENT)
+    assert served(updates[1]) == len(DOCUMENT)
     assert engine.cache.copied_blocks > 0
     assert outputs(updates) == expected
 
@@ -115,7 +129,7 @@ def test_caching_off(case):
 def test_partial_reuse_off(case):
     engine, expected = case
     updates = one_by_one(engine(partial_reuse=False))
-    assert hits(updates)[1] == len(DOCUMENT) // 16 * 16
+    assert served(updates[1]) == len(DOCUMENT) // 16 * 16
     assert outputs(updates) == expected
 
 

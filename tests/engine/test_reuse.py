@@ -5,7 +5,6 @@ import pytest
 
 from kvlens.cache.hashing import Namespace
 from kvlens.engine.request import HiddenQuery
-from kvlens.engine.runner import HIDDEN, KV
 from support.checkpoints import LAYERS, tiny
 from support.engines import LONG, as_tensor, cold, full, hits, outputs, plain, run, tokens
 
@@ -119,11 +118,10 @@ def test_a_resumed_prefill_reads_no_unused_page(start, name, dtype, block_size):
     requests = [full(p) for p in (DOCUMENT + tokens(90, 2), tokens(3, 3), tokens(300, 4))]
     expected = outputs(cold(start(tiny(name), dtype=dtype), *requests))
     engine = start(tiny(name), dtype=dtype, block_size=block_size)
-    for storage in (engine.runner.kv, engine.runner.hidden):
+    for storage in (engine.runner.frames, engine.runner.hidden):
         storage.fill(slice(None), float("nan"))
     pool = engine.cache.pool  # page 0, where a padded table points, is handed out last
-    pool.first_fresh = dict.fromkeys(pool.freed, 100)
-    pool.freed = {name: list(range(100)) for name in pool.freed}
+    pool.blocks, pool.frames = np.roll(pool.blocks, 50), np.roll(pool.frames, 100)
     run(engine, plain(DOCUMENT))
     updates = run(engine, *requests)
     assert hits(updates) == [len(DOCUMENT), 0, 0]
@@ -179,11 +177,11 @@ def test_a_request_that_does_not_write_still_reads(engine):
 
 
 def plant_stale_page(engine, path):
-    engine.runner.kv.copy(*np.array([[path[3].pages[KV]], [path[20].pages[KV]]]))
+    engine.runner.frames.copy(*engine.cache.pool.block_frames[[path[3].page, path[20].page]])
 
 
 def plant_shifted_hidden_row(engine, path):
-    rows, slot = engine.runner.hidden.rows[LAYERS], path[20].pages[HIDDEN] * 16
+    rows, slot = engine.runner.hidden.rows[LAYERS], path[20].page * 16
     rows[slot + 4] = rows[slot + 5]
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import TokenGroup
 from kvlens.engine.config import EngineConfig
 from kvlens.engine.sizing import size_pool
@@ -15,8 +16,8 @@ GPU = Memory(free_bytes=60_000, total_bytes=80_000)
 
 
 def blocks(gpu, host_bytes=100_000, **flags):
-    groups = TokenGroup("kv", 100), TokenGroup("hidden", 25)
-    return size_pool(EngineConfig("", **flags), *groups, host_bytes, gpu).total_blocks
+    shape = Geometry(16, (TokenGroup("kv", 100, 1), TokenGroup("hidden", 25)), 0)
+    return size_pool(EngineConfig("", **flags), shape, host_bytes, gpu).total_blocks
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -12,19 +13,27 @@ from kvlens.engine.config import EngineConfig
 from kvlens.engine.request import HiddenQuery, Request, Sampling, Stops
 from support.checkpoints import LAYERS, VOCAB_SIZE
 from support.devices import new_ops
+from support.heads import tiny_head
 
 GREEDY = Sampling()
 SEEDED = Sampling(temperature=0.9, top_k=50, top_p=0.95, seed=7, repetition_penalty=1.1)
 LONG = 600  # tokens: three attention splits
-_ids = itertools.count()
+_ids, _head = itertools.count(), cache(tiny_head)
 
 
 def new_engine(folder, device="cpu", **settings):
     defaults = {"cache_tokens": 8192, "max_num_seqs": 16, "max_num_batched_tokens": 512}
+    defaults["speculator"] = "off"  # or steps and rows would depend on timing
     config = EngineConfig(str(folder), **defaults | settings)
     if device in ("cpu", "cuda"):
         return build_engine(replace(config, device=device))
     return build_engine(config, new_ops(device, config.dtype, config.threads or 2))
+
+
+def speculating(name, speculator, length=5):
+    """Settings for a tiny model. Drafts have a fixed length, so that nothing depends on timing."""
+    speculator = _head(name) if speculator == "eagle" else speculator
+    return {"speculator": str(speculator), "num_speculative_tokens": length}
 
 
 def tokens(length, seed):
@@ -79,10 +88,10 @@ def cold(engine, *requests):
     """Each alone, with nothing cached; and nothing is left cached."""
     results = []
     for request in requests:
-        engine.cache.clear()
+        engine.clear()
         results += run(engine, request)
         assert results[-1].prefill.cached_tokens == 0
-    engine.cache.clear()
+    engine.clear()
     return results
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 from kvlens.app.insight.history import PromptRecord, Record
 from kvlens.app.insight.traffic import Tracker, Traffic
-from kvlens.cache.groups import Geometry, TokenGroup
+from kvlens.cache.geometry import Geometry
+from kvlens.cache.groups import TokenGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.misses import explain
 from kvlens.cache.prefix_cache import PrefixCache, Reuse

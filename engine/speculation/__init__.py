@@ -1,0 +1,1 @@
+"""Guessing a sequence's next tokens, so that one step can yield several."""
