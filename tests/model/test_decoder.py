@@ -8,6 +8,7 @@ import torch
 from kvlens.errors import ConfigError
 from kvlens.model.batch import States
 from kvlens.model.decoder import Decoder
+from kvlens.model.ops.cpu import team
 from kvlens.model.self_check import check_exactness
 from kvlens.model.storage import Frames
 from support.checkpoints import HYBRID, MAX_TOKENS, tiny
@@ -70,6 +71,17 @@ def test_a_state_lives_long(name):
     forgetful = text.chunk(400, LONG, write_from=LONG)
     forgetful.states = States(None, {})
     assert (bare.run(forgetful)[-1] - cold[-1]).norm() > 1e-3 * cold[-1].norm()
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "granite"])
+def test_a_thread_that_is_a_whole_pass_late_finds_no_job(name):
+    bare = Bare(tiny(name), new_ops("cpu", "bfloat16", threads=1))
+    program = bare.decoder._program(frozenset([bare.final]))
+    for seed in range(8):  # layers must differ in how many experts they use
+        bare.run(Text(bare, tokens(3, seed)).chunk(0, 3))
+        counters = program._counters.copy()
+        team.run(program._addresses, 3, counters.ctypes.data, program._workers)
+        assert (counters == program._counters).all()
 
 
 def checked(name, device, spare_blocks=None):

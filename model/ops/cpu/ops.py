@@ -40,7 +40,6 @@ class Pairs(NamedTuple):
     choices: Tensor
     weights: Tensor
     places: Tensor
-    blocks: Tensor
     inputs: Tensor
     inner: Tensor
     outputs: Tensor
@@ -146,9 +145,19 @@ class CpuOps:
         self, x: Tensor, logits: Tensor, weights: ExpertWeights, batch: Batch, out: Tensor, /
     ) -> None:
         spec, (rows, width) = weights.spec, x.shape
-        pairs = self._pairs(batch.max_rows * spec.chosen, width, spec.down.inputs, spec.count)
+        pairs = self._pairs(batch.max_rows * spec.chosen, width, spec.down.inputs)
+        # Not shared between layers, since the number of jobs comes from it.
+        most_blocks = spec.count + len(pairs.places) // linear.ROW_BLOCK
+        blocks = torch.zeros(1 + most_blocks * linear.BLOCK_FIELDS, dtype=torch.int64)
         route = experts.Route(
-            *_strided(logits), spec.count, spec.chosen, bool(spec.renormalize), *pairs[:4]
+            *_strided(logits),
+            spec.count,
+            spec.chosen,
+            bool(spec.renormalize),
+            pairs.choices,
+            pairs.weights,
+            pairs.places,
+            blocks,
         )
 
         def exchange(own: Tensor, paired: Tensor) -> experts.Exchange:
@@ -158,8 +167,8 @@ class CpuOps:
         self._launch(experts.choose_experts, route, rows)
         self._launch(experts.sort_pairs, route, rows)
         self._launch(experts.spread_rows, exchange(x, pairs.inputs), rows)
-        self._linear(pairs.inputs, weights.up, pairs.inner, spec.activation, blocks=pairs.blocks)
-        self._linear(pairs.inner, weights.down, pairs.outputs, Activation.NONE, blocks=pairs.blocks)
+        self._linear(pairs.inputs, weights.up, pairs.inner, spec.activation, blocks=blocks)
+        self._linear(pairs.inner, weights.down, pairs.outputs, Activation.NONE, blocks=blocks)
         self._launch(experts.combine_pairs, exchange(out, pairs.outputs), rows)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
@@ -285,13 +294,11 @@ class CpuOps:
         )
         self._launch(linear.linear, arguments, len(x))
 
-    def _new_pairs(self, count: int, width: int, inner: int, experts: int) -> Pairs:
-        blocks = experts + count // linear.ROW_BLOCK
+    def _new_pairs(self, count: int, width: int, inner: int) -> Pairs:
         return Pairs(
             choices=torch.zeros(count, dtype=torch.int64),
             weights=torch.zeros(count),
             places=torch.zeros(count, dtype=torch.int64),
-            blocks=torch.zeros(1 + blocks * linear.BLOCK_FIELDS, dtype=torch.int64),
             inputs=self.buffer(count, width, self.operand_dtype),
             inner=self.buffer(count, inner, self.operand_dtype),
             outputs=self.buffer(count, width, torch.float32),

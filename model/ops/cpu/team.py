@@ -3,6 +3,9 @@
 Every thread calls every kernel, and the kernel loops over `take_job`. A thread takes its own share
 of the jobs first and then what is left of the others', so one that starts late, or loses its core
 to another process, delays nobody by more than the job that it holds.
+
+So a thread may enter a kernel that the others have long left. What it reads outside a job, the
+number of jobs above all, must never be in memory that a later kernel of the program rewrites.
 """
 
 from typing import Any, TypeAlias
