@@ -36,7 +36,7 @@ def route(
     owners: Pointer,
     ends: Pointer,
     ranks: Pointer,  # out: [expert, row], or UNCHOSEN
-    ranks_stride: Scalar,
+    max_rows: Scalar,
     weights: Pointer,  # out: [pick]
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
@@ -47,7 +47,9 @@ def route(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     expert = tl.arange(0, PADDED_EXPERTS)[None, :]
     inside = (row < rows) & (expert < EXPERTS)
-    x = tl.load(logits + row * logits_stride + expert, inside, -INFINITY)
+    x = tl.load(
+        logits + tl.minimum(row, rows - 1) * logits_stride + expert, expert < EXPERTS, -INFINITY
+    )
     x = tl.where(x > -INFINITY, x, -INFINITY)  # a NaN would equal nothing below
     rank = tl.full((ROWS, PADDED_EXPERTS), UNCHOSEN, tl.int32)
     for turn in range(CHOSEN):
@@ -62,14 +64,14 @@ def route(
     tl.store(weights + row * CHOSEN + rank, shares, inside & (rank != UNCHOSEN))
     # A padding row chooses none, or it would have more experts' weights read.
     padding = row >= tl.load(ends + tl.load(owners + row, row < rows, 0))
-    tl.store(ranks + expert * ranks_stride + row, tl.where(padding, UNCHOSEN, rank), inside)
+    tl.store(ranks + expert * max_rows + row, tl.where(padding, UNCHOSEN, rank), inside)
 
 
 @kernel
 def group_picks(
     ranks: Pointer,
     picks: Pointer,  # out: [expert, index], in the order of their rows
-    stride: Scalar,  # of both
+    max_rows: Scalar,
     rows: Scalar,
     counts: Pointer,  # out: [expert]
     CHOSEN: tl.constexpr,
@@ -78,10 +80,10 @@ def group_picks(
     expert, count = tl.program_id(0), tl.zeros((), tl.int32)
     for at in range(0, rows, ROWS):
         row = at + tl.arange(0, ROWS)
-        rank = tl.load(ranks + expert * stride + row, row < rows, UNCHOSEN)
+        rank = tl.load(ranks + expert * max_rows + row, row < rows, UNCHOSEN)
         chose = (rank != UNCHOSEN).to(tl.int32)
         index = count + tl.cumsum(chose, 0) - chose
-        tl.store(picks + expert * stride + index, row * CHOSEN + rank, rank != UNCHOSEN)
+        tl.store(picks + expert * max_rows + index, row * CHOSEN + rank, rank != UNCHOSEN)
         count += tl.sum(chose)
     tl.store(counts + expert, count)
 

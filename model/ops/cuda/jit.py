@@ -24,9 +24,10 @@ _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 BUILD = f"triton{triton.__version__}-{hashlib.sha256(_sources).hexdigest()[:16]}"
 
 # Triton compiles a copy of a kernel for an integer that is 1, and for a multiple of 16. Those
-# that change from batch to batch, or with the pool's size, must all get the same code.
+# that change from batch to batch, or with the server's settings, must all get the same code.
 kernel: Callable[[Callable[..., None]], Any] = partial(
-    triton.jit, do_not_specialize=["rows", "row_tiles", "lanes", "store_frames"]
+    triton.jit,
+    do_not_specialize=["rows", "row_tiles", "lanes", "max_rows", "state_frames", "store_frames"],
 )
 subroutine: Callable[[Callable[..., Any]], Any] = triton.jit
 

@@ -119,8 +119,8 @@ def linear(
     outputs: Scalar,
     inputs: Scalar,
     counts: Pointer,  # None unless there are experts
-    picks: Pointer,
-    picks_stride: Scalar,
+    picks: Pointer,  # [expert, max_rows]
+    max_rows: Scalar,
     experts: Scalar,
     EXPERTS: tl.constexpr,  # a power of two that holds `experts`
     REPEATS: tl.constexpr,  # consecutive picks that read one row of x
@@ -140,7 +140,7 @@ def linear(
         expert, row_tile, rows = _expert_of(row_tile, counts, experts, EXPERTS, ROWS)
         if rows == 0:
             return
-        picks += expert * picks_stride
+        picks += expert * max_rows
         weight += expert.to(tl.int64) * outputs * inputs
         if bias is not None:
             bias += expert * outputs
@@ -210,7 +210,7 @@ class Products:
         """With `routes`, `out` has a row for each pick, and `x` one for each pick or each row."""
         rows, (outputs, inputs) = len(out), matrix.data.shape[-2:]
         counts, picks = routes or (None, None)
-        experts, picks_stride = routes.picks.shape if routes else (1, 1)
+        experts, max_rows = routes.picks.shape if routes else (1, 1)
         busy = min(experts, rows)
         tile = tile or self._choose(rows, outputs, busy)
         row_tiles = busy + (rows - busy) // tile.rows  # each expert's last may be partly empty
@@ -223,7 +223,7 @@ class Products:
             (row_tiles * ceil_div(outputs, tile.columns),),
             *(x, x.stride(0), matrix.data, matrix.bias, float(matrix.scale), alpha, limit),
             *(out, out.stride(0), rows, row_tiles, outputs, inputs),
-            *(counts, picks, picks_stride, experts),
+            *(counts, picks, max_rows, experts),
             EXPERTS=power_of_two(experts),
             REPEATS=rows // len(x),
             ACTIVATION=int(activation),
