@@ -36,6 +36,30 @@ SHAPES = {  # model_type, FIELDS, head_dim, vocab_size, tied
     "8b": ("llama", (4096, 14336, 32, 32, 8), 128, 128256, False),  # Llama-3.1-8B
     "0.6b": ("qwen3", (1024, 3072, 28, 16, 8), 128, 151936, True),  # Qwen3-0.6B
     "tiny": ("qwen3", (32, 64, 2, 2, 1), 16, 1000, True),
+    "gpt-oss-20b": ("gpt_oss", (2880, 2880, 24, 64, 8), 64, 201088, False),
+    "gemma-3-1b": ("gemma3_text", (1152, 6912, 26, 4, 1), 256, 262144, True),
+    "gemma-3-27b": ("gemma3_text", (5376, 21504, 62, 32, 16), 128, 262208, True),
+    "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 128, 151936, False),
+    "granite-4-h-tiny": ("granitemoehybrid", (1536, 512, 40, 12, 4), 128, 100352, True),
+    "granite-4-h-small": ("granitemoehybrid", (4096, 768, 40, 32, 8), 128, 100352, True),
+}
+
+
+def experts(count: int, chosen: int, **others: Any) -> dict[str, Any]:
+    return {"num_local_experts": count, "num_experts_per_tok": chosen, **others}
+
+
+GRANITE = {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, "mamba_d_state": 128}
+# The rest of the config of each model with windows, experts or states. These run with no rival.
+MORE_FIELDS = {
+    "gpt-oss-20b": experts(32, 4, sliding_window=128, max_position_embeddings=131072),
+    "gemma-3-1b": {"sliding_window": 512},
+    "gemma-3-27b": {"sliding_window": 1024, "query_pre_attn_scalar": 168},
+    "qwen3-30b-a3b": experts(128, 8, moe_intermediate_size=768, norm_topk_prob=True),
+    "granite-4-h-tiny": experts(64, 6, shared_intermediate_size=1024, mamba_n_heads=48, **GRANITE),
+    "granite-4-h-small": experts(
+        72, 10, shared_intermediate_size=1536, mamba_n_heads=128, **GRANITE
+    ),
 }
 CONTEXT, ROUNDS, DECODED = 8192, 3, 64
 Prompts = list[list[int]]
@@ -101,10 +125,14 @@ def hardware_limits(device: str) -> tuple[float, float]:
 
 
 class Ours:
-    def __init__(self, config: Any, device: str) -> None:
+    def __init__(self, config: Any, device: str, cache_tokens: int | None = 1 << 17) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
-            settings = {"load_format": "dummy", "max_model_len": CONTEXT, "cache_tokens": 1 << 17}
+            settings = {
+                "load_format": "dummy",
+                "max_model_len": CONTEXT,
+                "cache_tokens": cache_tokens,
+            }
             self.engine = build_engine(EngineConfig(folder, device, **settings))
         self._ids = itertools.count()
 
@@ -224,17 +252,35 @@ def work_done(config: Any) -> tuple[float, float]:
     return per_token * prefill.prompts * prefill.own_tokens, per_step * DECODED
 
 
-def measure(name: str, device: str, modes: list[str], bandwidth: float, rate: float) -> bool:
+def model_config(name: str) -> Any:
     kind, sizes, head_dim, vocab_size, tied = SHAPES[name]
-    config = transformers.AutoConfig.for_model(
+    fields = dict(zip(FIELDS.split(), sizes, strict=True), max_position_embeddings=CONTEXT)
+    return transformers.AutoConfig.for_model(
         kind,
-        **dict(zip(FIELDS.split(), sizes, strict=True)),
+        **fields | MORE_FIELDS.get(name, {}),
         head_dim=head_dim,
         vocab_size=vocab_size,
         tie_word_embeddings=tied,
-        max_position_embeddings=CONTEXT,
         eos_token_id=None,
     )
+
+
+def measure_alone(name: str, device: str) -> bool:
+    """The pool takes the memory that is left, since these models' tokens differ much in size."""
+    ours = Ours(model_config(name), device, cache_tokens=None)
+    exact = ours.is_exact()
+    print(f"\n### {name}\n\n- Exact: {exact}\n\n| Workload | kvlens, ms |\n|---|---|")
+    for label, workload in WORKLOADS.items():
+        print(f"| {label} | {workload.seconds(ours.generate) * 1e3:.1f} |")
+    del ours
+    release_memory()
+    return exact
+
+
+def measure(name: str, device: str, modes: list[str], bandwidth: float, rate: float) -> bool:
+    if name in MORE_FIELDS:
+        return measure_alone(name, device)
+    config = model_config(name)
     ours, prompt = Ours(config, device), text(600)
     exact, states = ours.is_exact(), ours.final_states(prompt)
     print(f"\n### {name}\n\n- Exact: {exact}")

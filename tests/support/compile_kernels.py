@@ -1,17 +1,25 @@
 """Compiles, with no GPU, every kernel that some models would launch on a card.
 
-    python -m support.compile_kernels 90
+    python -m support.compile_kernels 90 [SHAPE ...]
 
 It builds real engines' decoders on the meta device, so kernels get the arguments that they would
-on that card. It prints a JSON line for each. TRITON_INTERPRET must not be set.
+on that card. It prints a JSON line for each. TRITON_INTERPRET must not be set. Shapes
+from bench/gpu.py, if any are named, are compiled for every size of batch in place of MODELS.
 """
 
 import json
+import re
+import runpy
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import torch
 from transformers import AutoConfig
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
@@ -25,15 +33,23 @@ from kvlens.model.storage import Frames
 
 # compute capability: (processors, shared bytes), of an A100, an L40S and an H100
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}
-LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-QWEN = {"hidden_size": 1024, "intermediate_size": 3072, "num_key_value_heads": 8, "head_dim": 128}
+BENCH = runpy.run_path(str(Path(__file__).parents[2] / "bench" / "gpu.py"))
 ODD = {"hidden_size": 75, "num_attention_heads": 5, "head_dim": 10, "hidden_act": "gelu"}
-# (model_type, config, dtype, most rows)
+OTHER_SHAPES = {
+    "gpt2": AutoConfig.for_model("gpt2"),
+    "odd": AutoConfig.for_model("llama", **ODD, intermediate_size=77, vocab_size=331),
+}
+MOST_ROWS, MAX_TOKENS = 2048, 2048
+# (shape, dtype, the sizes of batch, or None for all)
 MODELS = [
-    ("llama", LLAMA_8B, torch.bfloat16, 2048),
-    ("qwen3", QWEN | {"num_attention_heads": 16}, torch.float32, 2),
-    ("gpt2", {}, torch.bfloat16, 1),
-    ("llama", ODD | {"intermediate_size": 77, "vocab_size": 331}, torch.bfloat16, 1),
+    ("8b", torch.bfloat16, None),
+    ("0.6b", torch.float32, [1, 2]),
+    ("gpt2", torch.bfloat16, [1]),
+    ("odd", torch.bfloat16, [1]),
+    ("gpt-oss-20b", torch.bfloat16, [1, MOST_ROWS]),
+    ("gemma-3-1b", torch.bfloat16, [1]),
+    ("gemma-3-1b", torch.float32, [1]),
+    ("granite-4-h-small", torch.bfloat16, [1]),
 ]
 
 
@@ -52,8 +68,11 @@ class AbsentCard:
     def read(self, name, *shape):
         return torch.empty(shape, device=self.place)
 
+    def has(self, name):
+        return False
 
-def compile_all(capability):
+
+def compile_all(capability, models):
     kernels, card, run = {}, AbsentCard(capability), JITFunction.run
 
     def only_compile(function, *arguments, warmup, **settings):
@@ -63,22 +82,34 @@ def compile_all(capability):
     absent = mock.Mock(**{"get_current_target.return_value": GPUTarget("cuda", capability, 32)})
     driver.set_active(absent)
     with mock.patch.object(JITFunction, "run", only_compile):
-        for kind, fields, dtype, rows in MODELS:
-            config = AutoConfig.for_model(kind, num_hidden_layers=1, **fields)
-            spec = ARCHITECTURES[kind][1](config)
+        for name, dtype, sizes in models:
+            config = OTHER_SHAPES.get(name) or BENCH["model_config"](name)
+            spec = ARCHITECTURES[config.model_type][1](config)
+            spec = replace(spec, layers=spec.layers[:6:5])  # in every hybrid, one of each kind
             with mock.patch.object(torch.Tensor, "equal", return_value=True):  # keep every tile
                 ops = CudaOps(dtype, card)
-            ops.logit_rows = min(rows, ops.logit_rows)
-            batch = Batch(Layout(spec, ops, 16, 1024), rows, min(rows, 256))
-            decoder = Decoder(Weights(spec, card, ops, 1024), batch)
-            decoder.attach(Frames(batch.layout, 64).tensor, frozenset([1]))
-            compile_kernels(decoder, frozenset([1]))
+            rows, taps = max(sizes or [MOST_ROWS]), frozenset([len(spec.layers)])
+            batch = Batch(Layout(spec, ops, 16, MAX_TOKENS), rows, min(rows, 256))
+            ops.logit_rows = 1 if sizes else ops.logit_rows
+            decoder = Decoder(Weights(spec, card, ops, MAX_TOKENS), batch)
+            decoder.sizes = sizes or decoder.sizes
+            decoder.attach(Frames(batch.layout, 64).tensor, taps)
+            compile_kernels(decoder, taps)
     return list(kernels.values())
 
 
+def stack_bytes(kernel):
+    """What each thread keeps in memory for want of registers."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    for kernel in compile_all(capability):
+    capability, named = int(sys.argv[1]), [(name, torch.bfloat16, None) for name in sys.argv[2:]]
+    for kernel in compile_all(capability, named or MODELS):
         spare = CARDS[capability][1] - kernel.metadata.shared
         facts = {"name": kernel.name, "spare_shared_bytes": spare}
-        print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"])}))
+        sizes = {"stack_bytes": stack_bytes(kernel), "cubin_bytes": len(kernel.asm["cubin"])}
+        print(json.dumps(facts | sizes))
