@@ -5,6 +5,7 @@ from. So reading a wrong, stale or uncopied page shows as a wrong prefix.
 """
 
 import itertools
+import random
 from collections import Counter
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ from kvlens.cache.groups import StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.lease import Lease
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
-from kvlens.cache.tree import common_length
+from kvlens.cache.tree import Page, common_length
 
 SIZE, STEP = 4, 7
 KV, HIDDEN = TokenGroup("kv", 16, 2), TokenGroup("hidden", 2)
@@ -230,6 +231,13 @@ class Machine(RuleBasedStateMachine):
         self.note_published(running.lease, running.tokens, tail=True)
         self.cache.release(running.lease, running.tokens)
 
+    @precondition(lambda self: any(self.cache.lru.pages.values()))
+    @rule(pick=PICK)
+    def evict_any_window_or_state(self, pick):
+        pages = [entry for entry in self.cache.lru.entries if isinstance(entry, Page)]
+        self.cache.shelf.remove(pages[pick % len(pages)])
+        seen["holes"] += 1
+
     @rule(chance=PICK)
     def clear(self, chance):
         if chance % 5 == 4:
@@ -326,8 +334,34 @@ def test_the_cache_agrees_with_brute_force():
     run_state_machine_as_test(Machine, settings=SETTINGS)
     events = ["copies", "window copies", "evictions", "refusals", "partial hits", "replays"]
     events += ["resumed states", "resumed windows", "rejected drafts", "followed", "pinned"]
-    for event in [*events, "deletions"]:
+    for event in [*events, "deletions", "holes"]:
         assert seen[event] >= 20, (event, seen)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_hits_on_long_texts_with_holes_agree_with_brute_force(seed):
+    """The state machine's texts are short, and it seldom has many checkpoints at once."""
+    rng, machine = random.Random(seed), Machine()
+    others = rng.sample(CHECKPOINTED, rng.randint(1, 3))
+    machine.start(
+        rng.randint(25, 60), rng.randint(40, 150), Reuse.TOKENS, rng.random() < 0.7, others
+    )
+    texts, lengths = [[0]], Counter()
+    for _ in range(40):
+        text = rng.choice(texts)[: rng.randint(1, 60)] + rng.choices(range(3), k=rng.randint(1, 25))
+        machine.prompts, served = [[]], machine.brute_force(Namespace(), text)
+        machine.acquire(Namespace(), 0, 0, text, 1, rng.randrange(99))
+        (running,) = machine.running
+        lengths[running.lease.computed == served] += running.lease.computed > 0
+        while running.lease.computed < len(text):
+            machine.step(0, [], rng.randint(1, STEP), False, 0)
+        machine.release(0)
+        while any(machine.cache.lru.pages.values()) and rng.random() < 0.5:
+            machine.evict_any_window_or_state(rng.randrange(9999))
+        texts.append(text)
+    assert lengths[True] and lengths[False]
+    machine.audit_is_clean()
+    machine.pages_hold_their_prefixes()
 
 
 def test_a_lost_copy_is_caught(monkeypatch):

@@ -45,8 +45,8 @@ def byte_tokenizer():
 
 
 @cache
-def byte_model():
-    folder = shutil.copytree(tiny("llama"), tiny("llama").with_name("bytes"))
+def byte_model(name="llama"):
+    folder = shutil.copytree(tiny(name), tiny(name).with_name(f"{name}-bytes"))
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
