@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from kvlens.engine.request import Request
 
 SEARCHED_TOKENS = 32
-BREAK = re.compile(r"\n|[.:?!]\s*$")
+BREAK = re.compile(r"[\n.:?!]\s*$")
 
 
 def prompt_marks(request: Request) -> list[int]:
@@ -23,6 +23,6 @@ def branch_marks(tokens: list[int], shared: int, tokenizer: Tokenizer | None) ->
     begin alike, and a third otherwise."""
     if tokenizer is not None:
         for length in range(shared, max(shared - SEARCHED_TOKENS, 0), -1):
-            if BREAK.search(tokenizer.decode([tokens[length - 1]], skip_special_tokens=False)):
+            if BREAK.search(tokenizer.decode(tokens[max(length - 2, 0) : length], False)):
                 return [shared, length]
     return [shared]

@@ -48,7 +48,7 @@ def test_a_lookup_foretells_a_missing_checkpoint(server):
         found = server.post("/v1/cache/lookup", prompt=DOCUMENT + question)
         assert found["miss"]["reason"] == reason
         assert cached(server.complete(DOCUMENT + question)) == found["cached_tokens"]
-    assert found["cached_tokens"] >= len(DOCUMENT) - 1
+    assert found["cached_tokens"] == len(DOCUMENT)
     miss = server.listed("requests", reason="no_checkpoint")[0]["miss"]
     assert miss["group"] == "recurrent" and "recurrent" in miss["advice"]
     for fields in ({"max_tokens": 0}, {"max_tokens": 2}):

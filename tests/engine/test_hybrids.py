@@ -69,9 +69,9 @@ def test_a_burst_of_questions_computes_the_document_at_most_twice(start, name, r
 
 
 def test_the_third_question_hits_though_the_first_two_begin_alike():
-    engine, document = new_engine(tiny("granite")), b"Some long document. " * 20 + b"\nQ:"
+    engine, document = new_engine(tiny("granite")), b"Some long document. " * 20 + b"\nQ: "
     engine.tokenizer = byte_tokenizer()
-    asked = [b" What is it about?", b" What is its length?", b" Who wrote it?"]
+    asked = [b"What is it about?", b"What is its length?", b"How old is it?"]
     updates = [run(engine, plain(list(document + question)))[0] for question in asked]
     assert hits(updates)[2] == len(document)
 
