@@ -80,9 +80,9 @@ class Loader:
         order = torch.arange(outputs).view(-1, 2 if gated else 1).T.flatten()
 
         def read(expert: int) -> Unpacked:
-            weight = stack[expert][order]
+            weight = stack[expert].contiguous()  # picking rows of a transposed view is slow
             if scales is not None:
-                weight = mxfp4.expand(weight, scales[expert][order], self.ops.device.place)
-            return weight, biases[expert][order]
+                weight = mxfp4.expand(weight, scales[expert], self.ops.device.place)
+            return weight.index_select(0, order.to(weight.device)), biases[expert][order]
 
         return read

@@ -7,16 +7,10 @@ BLOCK = 32
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 _VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
 _BYTES = torch.arange(256)
-# [scale * 256 + byte]: the byte's two values, low half first, as the bits of a pair of bfloat16.
-_PAIRS = (
-    torch.outer(
-        2.0 ** (_BYTES.double() - 127),
-        _VALUES[torch.stack([_BYTES % 16, _BYTES // 16], 1)].flatten(),
-    )
-    .bfloat16()
-    .view(torch.int32)
-    .flatten()
-)
+_HALVES = torch.stack([_BYTES % 16, _BYTES // 16], 1).flatten()  # the low half comes first
+_POWERS = 2.0 ** (_BYTES.double() - 127)
+# [scale * 256 + byte]: the byte's two values, as the bits of a pair of bfloat16.
+_PAIRS = torch.outer(_POWERS, _VALUES[_HALVES]).bfloat16().view(torch.int32).flatten()
 
 
 def expand(blocks: Tensor, scales: Tensor, place: torch.device) -> Tensor:

@@ -1,5 +1,7 @@
 """Checks on this very device and model that a row's bits do not depend on its batch."""
 
+from itertools import accumulate
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -22,21 +24,18 @@ def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> 
     """
     batch, layout = decoder.batch, decoder.batch.layout
     saved, spare = np.arange(2 * layout.state_frames, dtype=np.int32).reshape(2, -1)
-    wanted = max(group.window + PAST_WINDOW if group.window else 0 for group in layout.attention)
+    needed = max(group.window + PAST_WINDOW if group.window else 0 for group in layout.attention)
     blocks = (decoder.frames.shape[2] - 2 * layout.state_frames) // layout.tables
-    length = min(max(wanted, LENGTH), LONGEST, max_tokens, blocks * layout.block_size)
+    length = min(max(needed, LENGTH), LONGEST, max_tokens, blocks * layout.block_size)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(decoder.spec.vocab_size, (length,), generator=generator).tolist()
     everything, frames = range(length), _frames_of_groups(layout, length)
 
     def states(*spans: range, write_from: int = 0, save: int = 0) -> Tensor:
-        pages, saves = [Pages(own, write_from) for own in frames], {save: spare} if save else {}
-        chunks = [
-            Chunk(
-                tokens[s.start : s.stop], s.start, pages, States(saved if s.start else None, saves)
-            )
-            for s in spans
-        ]
+        pages = [Pages(own, write_from) for own in frames]
+        chunks = [Chunk(tokens[s.start : s.stop], s.start, pages) for s in spans]
+        for chunk in chunks:
+            chunk.states = States(saved if chunk.start else None, {save: spare} if save else {})
         return decoder.forward(chunks, taps)[max(taps)].clone()
 
     def require(case: str, rows: Tensor, wanted: Tensor) -> None:
@@ -66,9 +65,8 @@ def check_exactness(decoder: Decoder, max_tokens: int, taps: frozenset[int]) -> 
         others = (everything[:n] if layout.state_frames else everything[-n:] for n in counts)
         spans = [everything[-1:], *others]
         rows = states(*spans, write_from=length)
-        require(
-            f"rows in a batch of {size}", rows, torch.cat([cold[s.start : s.stop] for s in spans])
-        )
+        same = torch.cat([cold[span.start : span.stop] for span in spans])
+        require(f"rows in a batch of {size}", rows, same)
         if size <= decoder.ops.logit_rows:
             logits = decoder.logits(rows.roll(-1, 0))[-1:]
             require(f"logits in a batch of {size}", logits, alone)
@@ -78,6 +76,5 @@ def _frames_of_groups(layout: Layout, length: int) -> list[NDArray[np.int32]]:
     """Each group's [block, frames in a page], from after the two states."""
     count = -(-length // layout.block_size) * layout.tables
     frames = np.arange(count, dtype=np.int32).reshape(-1, layout.tables) + 2 * layout.state_frames
-    return np.split(
-        frames, np.cumsum([group.frames for group in layout.attention[:-1]], dtype=int), axis=1
-    )
+    *ends, _ = accumulate(group.frames for group in layout.attention)
+    return np.split(frames, ends, axis=1)

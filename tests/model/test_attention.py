@@ -95,7 +95,9 @@ class Attending:
     ],
     ids=str,
 )
-def test_attention(ops, shape, options):
+def test_attention(request, ops, shape, options):
+    if options:
+        request.getfixturevalue("costly")
     first, length = Attending(ops, *shape, **options), shape[-1]
     whole = first.step((0, length))
     check_close(whole, first.reference(), ops.dtype)
@@ -122,7 +124,7 @@ def test_attention(ops, shape, options):
     ],
     ids=str,
 )
-def test_slots_that_no_row_sees_may_hold_nan(ops, options, start, end):
+def test_slots_that_no_row_sees_may_hold_nan(ops, costly, options, start, end):
     clean, stale = (Attending(ops, 2, 1, 16, end, **options) for _ in range(2))
     stale.step((0, start), write_from=stale.first_seen(start))
     assert stale.step((start, end)).equal(clean.step((0, end))[start:])

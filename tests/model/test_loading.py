@@ -1,5 +1,6 @@
 """Checkpoints as they come, and those that must be refused."""
 
+import json
 import shutil
 
 import pytest
@@ -76,6 +77,20 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, fields, message):
 def test_a_hybrids_refused_option_is_named(tmp_path, name, fields):
     with pytest.raises(ConfigError, match=next(iter(fields))):
         read_spec(edited(tmp_path, name, **fields))
+
+
+def test_a_config_in_the_form_that_gemma_ships(tmp_path):
+    """It names little, and leaves the pattern of windows and both rotary bases to defaults."""
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 34, "sliding_window": 1024}
+    text["rope_scaling"] = {"factor": 8.0, "rope_type": "linear"}
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text}))
+    spec = read_spec(tmp_path)
+    mixers = [layer.mixer for layer in spec.layers]
+    assert [mixer.window for mixer in mixers] == (([1024] * 5 + [None]) * 6)[:34]
+    assert mixers[0].rotary.frequencies[64] == pytest.approx(1e4**-0.5)
+    assert mixers[5].rotary.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
+    assert (spec.head, spec.max_tokens) == (None, 131072)
 
 
 def logits(folder, **settings):

@@ -83,7 +83,9 @@ class Recurring:
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_mamba(ops, shape):
+def test_mamba(device, ops, costly, shape):
+    if device == "interpreter" and shape == SHAPES[-1]:
+        pytest.skip("it takes the interpreter half a minute")
     first = Recurring(ops, shape)
     whole = first.step((0, LENGTH, None, {1: 0, 2: 1, 16: 2, 17: 3, 37: 4, LENGTH: 5}))
     check_close(whole, first.reference(), torch.float32)
@@ -98,7 +100,7 @@ def test_mamba(ops, shape):
         assert rows.equal(whole[start:end])
 
 
-def test_only_the_layers_part_of_a_saved_state_is_written(ops):
+def test_only_the_layers_part_of_a_saved_state_is_written(ops, costly):
     layer = Recurring(ops, SHAPES[0])
     layer.step((0, 5, None, {5: 0}))
     source, padding = layer.bits(0), 9 if ops.batch_sizes(2) else 0
