@@ -133,7 +133,8 @@ class Ours:
                 "max_model_len": CONTEXT,
                 "cache_tokens": cache_tokens,
             }
-            self.engine = build_engine(EngineConfig(folder, device, **settings))
+            # Random weights repeat themselves, so drafts would flatter the times.
+            self.engine = build_engine(EngineConfig(folder, device, speculator="off", **settings))
         self._ids = itertools.count()
 
     def generate(self, prompts: Prompts, new_tokens: int, **fields: Any) -> list[Update]:

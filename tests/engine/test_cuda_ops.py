@@ -9,7 +9,17 @@ from kvlens.model import self_check
 from kvlens.model.storage import Frames
 from support.checkpoints import LAYERS, tiny
 from support.devices import CUDA, INTERPRETER
-from support.engines import SEEDED, as_tensor, full, hits, new_engine, outputs, run, tokens
+from support.engines import (
+    SEEDED,
+    as_tensor,
+    full,
+    hits,
+    new_engine,
+    outputs,
+    run,
+    speculating,
+    tokens,
+)
 
 DOCUMENT = tokens(21, 1)
 
@@ -52,6 +62,24 @@ def test_generation_with_a_hit_in_padded_batches(small, name):
         logprobs = [[s.logprob for s in u.prefill.scores + u.scores] for u in (ours, theirs)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
         assert as_tensor(ours.hidden[LAYERS]).allclose(as_tensor(theirs.hidden[LAYERS]), atol=1e-4)
+
+
+def test_a_hybrid_with_an_eagle_head_drafts_and_resumes_as_on_the_cpu(small):
+    def converse(engine):
+        head, drafted = engine.runner.eagle.head, []
+        logits = head.logits
+        head.logits = lambda x: drafted.append(logits(x).cpu().clone()) or logits(x)
+        (first,) = run(engine, full(DOCUMENT[:3], 5))
+        (second,) = run(engine, full([*DOCUMENT[:3], *first.tokens, 7], 1))
+        assert hits([second]) == [8]
+        return first.tokens + second.tokens, as_tensor(second.hidden[LAYERS]), torch.cat(drafted)
+
+    settings = speculating("granite", "eagle", 2)
+    replies, states, drafts = converse(small("granite", 4, **settings))
+    wanted = converse(new_engine(tiny("granite"), "lagging", dtype="float32", **settings))
+    assert replies == wanted[0]
+    assert states.allclose(wanted[1], atol=1e-4)
+    assert drafts.allclose(wanted[2], atol=1e-4)
 
 
 def test_graphs_use_the_current_pages_and_padding_writes_to_none(small):
