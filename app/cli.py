@@ -13,8 +13,7 @@ from kvlens.app.client.commands import cache
 from kvlens.app.launch import bind, launch
 from kvlens.app.settings import Settings
 from kvlens.app.tenants import Keys
-from kvlens.engine.config import SPECULATORS, EngineConfig
-from kvlens.engine.request import MAX_DRAFT_TOKENS
+from kvlens.engine.config import MAX_DRAFT_TOKENS, SPECULATORS, EngineConfig
 from kvlens.errors import ConfigError
 from kvlens.logs import configure_logging
 

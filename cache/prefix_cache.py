@@ -7,20 +7,14 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from kvlens.cache.columns import State
-from kvlens.cache.events import Events
-from kvlens.cache.eviction import History, Lru
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import lengths_up_to, longest
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
 from kvlens.cache.holds import Places, new_hold
 from kvlens.cache.lease import Lease
-from kvlens.cache.pool import Pool
-from kvlens.cache.shelf import Copy, Shelf
-from kvlens.cache.tree import Block, Frames, Page, Tokens, Tree
-
-HISTORY_POOLS = 4  # evicted hashes are remembered for this many pools' worth of blocks
-FREE, CACHED, IN_USE, PINNED = map(int, State)  # NumPy is slower to store an enum
+from kvlens.cache.shelf import Copy
+from kvlens.cache.store import Store
+from kvlens.cache.tree import Block, Frames, Tokens
 
 
 class Reuse(Enum):
@@ -43,21 +37,13 @@ class Transition(NamedTuple):
     targets: dict[int, Frames]  # by length
 
 
-class PrefixCache:
+class PrefixCache(Store):
     def __init__(self, geometry: Geometry, reuse: Reuse = Reuse.TOKENS) -> None:
-        self.geometry, self.reuse, self.block_size = geometry, reuse, geometry.block_size
-        self.tree = Tree(geometry.block_size, geometry.total_blocks)
-        self.pool, self.lru, self.events = Pool(geometry), Lru(geometry.block_frames), Events()
-        self.shelf, self._columns = Shelf(self.pool, self.lru), self.tree.columns
-        self.history = History(HISTORY_POOLS * geometry.total_blocks + 1024)
+        super().__init__(geometry)
+        self.reuse, self.block_size = reuse, geometry.block_size
         self.leases: set[Lease] = set()
         self.pins: dict[str, Lease] = {}  # oldest first
-        self.evicted_blocks = self.copied_blocks = 0
-
-    @property
-    def available(self) -> tuple[int, int]:
-        """The blocks and the frames that are free or can be evicted."""
-        return self.pool.free_blocks + self.lru.blocks, self.pool.free_frames + self.lru.frames
+        self.copied_blocks = 0
 
     def match(
         self,
@@ -133,12 +119,12 @@ class PrefixCache:
 
     def transitions(self, lease: Lease, start: int, lengths: Sequence[int]) -> list[Transition]:
         """For a reserved step, in each recurrent group: pages for the states after `lengths`
-        tokens. The first always gets one, and the others do while there is room."""
+        tokens, which differ. The first always gets one, and the others do while there is room."""
         transitions, margin = [], self.geometry.working_frames(lengths[0])  # for the next step
         for hold in lease.states:
             targets = {lengths[0]: hold.target(lengths[0])}
             for length in lengths[1:]:
-                if length not in targets and self._fits(1, hold.group.frames + margin):
+                if self._fits(1, hold.group.frames + margin):
                     self._make_room(0, hold.group.frames)
                     targets[length] = hold.target(length)
             transitions.append(Transition(hold.source(start), targets))
@@ -364,54 +350,3 @@ class PrefixCache:
             if lease.blocks[-1] is block:
                 self._hold(lease, block.depth, heir)
                 self._let_go(lease, block)
-
-    def _hold(self, lease: Lease, index: int, block: Block) -> None:
-        block.ref_count += 1
-        block.pins += lease.pinned
-        self._columns.state[block.page] = PINNED if block.pins else IN_USE
-        self.lru.discard(block)
-        lease.blocks[index : index + 1], lease.pages[index : index + 1] = [block], [block.page]
-
-    def _let_go(self, lease: Lease, block: Block) -> None:
-        block.ref_count -= 1
-        block.pins -= lease.pinned
-        held = PINNED if block.pins else IN_USE
-        self._columns.state[block.page] = held if block.ref_count else CACHED
-        if block.ref_count == 0 and block.parent is None:
-            self._free(block)
-        elif block.ref_count == 0:
-            self.lru.add(block)
-
-    def _remove(self, block: Block) -> None:
-        parent = block.parent
-        self.tree.detach(block)
-        if parent is not None and not parent.children:
-            self.shelf.remove_orphans(parent)
-            self.tree.prune(parent)
-        if block.ref_count == 0:
-            self.lru.discard(block)
-            self._free(block)
-
-    def _free(self, block: Block) -> None:
-        self.pool.free_block(block)
-        self._columns.state[block.page], self._columns.hits[block.page] = FREE, 0
-
-    def _fits(self, blocks: int, frames: int) -> bool:
-        """`frames` are wanted besides those of the blocks."""
-        most_blocks, most_frames = self.available
-        return blocks <= most_blocks and frames + blocks * self.geometry.block_frames <= most_frames
-
-    def _new_block(self) -> Block:
-        self._make_room(1, self.geometry.block_frames)
-        return self.pool.new_block()
-
-    def _make_room(self, blocks: int, frames: int) -> None:
-        while self.pool.free_blocks < blocks or self.pool.free_frames < frames:
-            victim = self.lru.victim()
-            if isinstance(victim, Page):
-                self.shelf.remove(victim)
-                continue
-            self.history.note(victim.hash, "evicted")
-            self.events.note("evicted", victim.namespace, [victim])
-            self._remove(victim)
-            self.evicted_blocks += 1

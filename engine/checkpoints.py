@@ -21,7 +21,7 @@ def prompt_marks(request: Request) -> list[int]:
 def branch_marks(tokens: list[int], shared: int, tokenizer: Tokenizer | None) -> list[int]:
     """Where two prompts part, and the start of that sentence: two questions on a document may
     begin alike, and a third otherwise."""
-    if tokenizer is not None:
+    if tokenizer is not None and shared < len(tokens):
         for length in range(shared, max(shared - SEARCHED_TOKENS, 0), -1):
             if BREAK.search(tokenizer.decode(tokens[max(length - 2, 0) : length], False)):
                 return [shared, length]

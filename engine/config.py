@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 SPECULATORS = ("auto", "off", "ngram")
+MAX_DRAFT_TOKENS = 16
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.misses import Miss
+from kvlens.engine.config import MAX_DRAFT_TOKENS
 
 FinishReason = Literal["stop", "length", "error"]
 Pooling = Literal["none", "last", "mean"]
-MAX_DRAFT_TOKENS = 16
 
 
 @dataclass(frozen=True)

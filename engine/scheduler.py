@@ -65,7 +65,7 @@ class Scheduler:
             return span
         # If only some drafts are accepted, the next step replays them from the first state.
         lengths = [sure, sure + drafts, *self.cache.checkpoints(lease, start, sure + drafts)]
-        transitions = self.cache.transitions(lease, start, lengths[:MAX_SAVES])
+        transitions = self.cache.transitions(lease, start, [*dict.fromkeys(lengths)][:MAX_SAVES])
         return Span(sequence, lease, start, sure + drafts, drafts, tuple(transitions))
 
     def commit(self, spans: list[Span]) -> None:

@@ -12,7 +12,8 @@ ADVICE = {
     "layer_not_cached": "A layer that was asked for is not cached, so {tokens} were computed "
     "again. Add it to {flag}.",
     "no_checkpoint": "The tokens match, but the {group} group has no checkpoint there, so {tokens} "
-    "were computed again. One is saved where prompts part; to have it sooner, pin the prefix.",
+    "were computed again. One is saved where prompts part, until it is evicted; to have it "
+    "sooner, and keep it, pin the prefix.",
     "cleared": "The next {tokens} were cached, and were deleted {ago} earlier.",
     "evicted": "The next {tokens} were cached, and were evicted {ago} earlier. "
     "Give the cache more memory, or pin this prefix.",

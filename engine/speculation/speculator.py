@@ -8,7 +8,7 @@ import heapq
 from itertools import groupby
 
 from kvlens.cache.hashing import Namespace
-from kvlens.engine.request import MAX_DRAFT_TOKENS
+from kvlens.engine.config import MAX_DRAFT_TOKENS
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sequence import Sequence
 from kvlens.engine.speculation.acceptance import Acceptance

@@ -94,6 +94,8 @@ def test_hanging_up_frees_the_quota_unless_a_duplicate_goes_on(tenants, duplicat
     with tenants.alice.queueing() as begin:
         first, *others = [begin(PINS, {"prompt": PROMPT}) for _ in range(1 + duplicates)]
         first.close()
+        for _ in range(2):  # later requests, so that the hang-up has been acted on by now
+            tenants.alice.get("/health")
         another = begin(PINS, {"prompt": [8] * 250})
     statuses = [answer(call)[0] for call in (*others, another)]
     assert statuses == ([200, 409] if duplicates else [200])

@@ -30,7 +30,7 @@ def compute(cache, tokens, namespace=PUBLIC, marks=(), watch=None, **options):
     while (start := lease.computed) < len(tokens):
         end = min(start + cache.geometry.lead_tokens, len(tokens))
         assert cache.reserve(lease, len(tokens))
-        cache.transitions(lease, start, [end, *cache.checkpoints(lease, start, end)])
+        cache.transitions(lease, start, [end, *cache.checkpoints(lease, start, end - 1)])
         if watch:
             watch()
         cache.advance(lease, tokens, end)

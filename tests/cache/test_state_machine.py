@@ -201,7 +201,7 @@ class Machine(RuleBasedStateMachine):
             return
         self.run_copies()
         saves = [end, reach, *self.cache.checkpoints(lease, lease.computed, reach)]
-        self.forward(lease, tokens + drafts, reach, saves)
+        self.forward(lease, tokens + drafts, reach, [*dict.fromkeys(saves)])
         kept = drafts[: accepted % (len(drafts) + 1)]
         seen["rejected drafts"] += kept != drafts
         tokens += kept
