@@ -70,11 +70,18 @@ class Generation(ABC):
         return fields
 
     async def respond(self) -> Response:
-        if self._body.stream:
-            self._call.service.engine.check_room(len(self._requests))  # while a status can be sent
-            return EventStream(self._chunks())
-        response = self._response(await self._call.finish(self._requests))
-        return json_response(response | {"usage": self._usage()})
+        return (
+            EventStream(self.chunks()) if self._body.stream else json_response(await self.whole())
+        )
+
+    async def whole(self) -> Json:
+        """The answer to a body that does not ask for a stream."""
+        return self._response(await self._call.finish(self._requests)) | {"usage": self._usage()}
+
+    def chunks(self) -> AsyncGenerator[list[Json], None]:
+        """The answer to one that does, in batches. Close it to abort."""
+        self._call.service.engine.check_room(len(self._requests))  # while a status can be sent
+        return self._chunks()
 
     async def _chunks(self) -> AsyncGenerator[list[Json], None]:
         async with aclosing(self._call.stream(self._requests)) as batches:

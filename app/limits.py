@@ -7,6 +7,7 @@ SEQUENCES_IN_FLIGHT = 16384  # running or queued, over all requests
 STOP_STRINGS = 64
 STOP_CHARACTERS = 1024
 TOKEN_LIST = 4096  # entries in logit_bias or stop_token_ids
+TOOLS = 512
 TOP_LOGPROBS = 20
 LOGPROB_ENTRIES = 1 << 22  # in one response, alternatives included
 HIDDEN_VALUES_AS_TEXT = 1 << 25  # in one response

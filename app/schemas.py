@@ -1,81 +1,24 @@
-"""Request bodies. Null means absent, and unknown fields are ignored: routers add their own."""
+"""The routes' request bodies."""
 
-import contextlib
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field
 
 from kvlens.app import limits
+from kvlens.app.body import Body, expected
+from kvlens.app.conversation import Messages, ReasoningEffort, ToolChoice, Tools
 from kvlens.app.errors import ApiError
+from kvlens.app.output_formats import ResponseFormat, StructuredOutputs
 from kvlens.engine.request import Pooling
 
 COMPLETION_TOKENS = 16  # OpenAI's default max_tokens
-
-# OpenAI's and vLLM's fields that would change the answer, with the values at which they do not.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "documents": ([],),
-    "echo": (False,),  # in chat
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "modalities": (["text"],),
-    "moderation": (),
-    "prompt_embeds": (),
-    "reasoning_effort": (),
-    "repetition_detection": (),
-    "response_format": ({"type": "text"},),
-    "return_tokens_as_token_ids": (False,),
-    "spaces_between_special_tokens": (True,),
-    "structured_outputs": ({},),
-    "suffix": ("",),
-    "thinking_token_budget": (),
-    "tool_calls": ([],),  # in a message
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncation_side": ("left",),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
-
-
-def _expected(forms: str) -> WrapValidator:
-    """One plain message for a union, in place of one for each of its members."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        with contextlib.suppress(ValidationError):
-            return handler(value)
-        raise ValueError(f"Input should be {forms}")
-
-    return WrapValidator(validate)
-
 
 Prompts = Annotated[
     str
     | Annotated[list[int], Field(fail_fast=True)]
     | Annotated[list[str], Field(fail_fast=True)]
     | Annotated[list[Annotated[list[int], Field(fail_fast=True)]], Field(fail_fast=True)],
-    _expected("valid Unicode text, a list of token ids, or a list of either"),
+    expected("valid Unicode text, a list of token ids, or a list of either"),
 ]
 Integers = Annotated[list[int], Field(fail_fast=True)]
 StopStrings = Annotated[
@@ -85,44 +28,6 @@ StopStrings = Annotated[
 ]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-
-
-class Body(BaseModel):
-    # A limit on length also makes pydantic refuse strings with lone surrogates.
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, str_max_length=limits.BODY_BYTES)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_refuse_unsupported(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {name: value for name, value in fields.items() if value is not None}
-        for name in sorted(fields.keys() & UNSUPPORTED.keys()):
-            if name not in cls.model_fields and fields[name] not in UNSUPPORTED[name]:
-                raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")
-        return fields
-
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        str | Annotated[list[TextPart], Field(fail_fast=True)],
-        _expected("valid Unicode text, or a list of parts of type text"),
-    ]
-    name: str | None = None
-
-    @property
-    def text(self) -> str:
-        content = self.content
-        return content if isinstance(content, str) else "\n".join(part.text for part in content)
-
-
-Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
 
 
 class ModelBody(Body):
@@ -138,6 +43,8 @@ class PromptBody(SaltBody):
 
     prompt: Prompts | None = None
     messages: Messages | None = None
+    tools: Tools = []
+    reasoning_effort: ReasoningEffort | None = None
     add_special_tokens: bool | None = Field(None, description="True for prompts, false for chat.")
     add_generation_prompt: bool | None = Field(None, description="True, unless continuing.")
     continue_final_message: bool = False
@@ -187,6 +94,9 @@ class GenerationBody(PromptBody):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    tool_choice: ToolChoice = "auto"
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: TopCount | None = None
@@ -228,6 +138,8 @@ class ChatBody(GenerationBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     @property
     def output_tokens(self) -> int | None:
@@ -243,7 +155,7 @@ class ChatBody(GenerationBody):
 class HiddenQueryBody(PromptBody):
     layers: Annotated[
         Annotated[Integers, Field(min_length=1)] | Literal["all"],
-        _expected('a list of layer numbers, or "all"'),
+        expected('a list of layer numbers, or "all"'),
     ] = [-1]
     pooling: Pooling = "none"
     positions: Annotated[Integers, Field(min_length=1)] | None = None

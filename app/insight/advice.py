@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvlens.app.schemas import Message
+from kvlens.app.conversation import Message
 from kvlens.cache.misses import Miss
 
 ADVICE = {

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from kvlens.app.conversation import Message
 from kvlens.app.insight.layout import Layout
-from kvlens.app.schemas import Message
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.alignment import Run, TokenArray, matching_runs, shared_length
 from kvlens.cache.hashing import Namespace

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvlens.app.schemas import Message
+from kvlens.app.conversation import Message
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.alignment import TokenArray, shared_length
 

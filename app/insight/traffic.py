@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvlens.app.conversation import Message
 from kvlens.app.insight.advice import advised
 from kvlens.app.insight.diagnosis import Diagnosis
 from kvlens.app.insight.history import History, Record, Status
 from kvlens.app.insight.series import Label, Timeline
 from kvlens.app.insight.totals import Ledger, MissCount
-from kvlens.app.schemas import Message
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.alignment import TokenArray
 from kvlens.cache.capacity import SCALES, Capacity

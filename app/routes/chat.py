@@ -14,6 +14,11 @@ class Chat(Generation):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
+    @classmethod
+    async def prepare(cls, call: Call, body: ChatBody) -> "Chat":
+        """Whatever is wrong with the body is refused here."""
+        return cls(call, body, await call.service.prompter.prompts(body))
+
     def describe(self, choice: Choice, update: Update, response: Json) -> Json:
         message: Json = {"content": update.text}
         if update.prefill:
@@ -29,5 +34,5 @@ class Chat(Generation):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, http: Request) -> Response:
     """Reply to a conversation."""
-    call = Call(http, body)
-    return await Chat(call, body, await call.service.prompter.prompts(body)).respond()
+    chat = await Chat.prepare(Call(http, body), body)
+    return await chat.respond()
