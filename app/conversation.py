@@ -89,8 +89,8 @@ class Message(Body):
     name: str | None = None
     refusal: str = ""
     reasoning: str = ""
-    reasoning_content: str = Field("", description="Another name for reasoning.")
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
+    reasoning_content: str = Field(default="", description="Another name for reasoning.")
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default=[])
     tool_call_id: str | None = None
 
     @property

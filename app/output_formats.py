@@ -10,8 +10,8 @@ from kvlens.app.body import Body, expected
 class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = Field(False, description="The schema is enforced either way.")
+    schema_: dict[str, Any] = Field(default={}, alias="schema")
+    strict: bool = Field(default=False, description="The schema is enforced either way.")
 
 
 class ResponseFormat(Body):
@@ -21,11 +21,11 @@ class ResponseFormat(Body):
 
 class StructuredOutputs(Body):
     json_: Annotated[dict[str, Any] | str, expected("a JSON schema, or its text")] | None = Field(
-        None, alias="json"
+        default=None, alias="json"
     )
     regex: str | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
-    grammar: str | None = Field(None, description="In Lark, or in GBNF.")
+    grammar: str | None = Field(default=None, description="In Lark, or in GBNF.")
     json_object: bool = False
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False

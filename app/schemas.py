@@ -43,12 +43,12 @@ class PromptBody(SaltBody):
 
     prompt: Prompts | None = None
     messages: Messages | None = None
-    tools: Tools = []
+    tools: Tools = Field(default=[])
     reasoning_effort: ReasoningEffort | None = None
     add_special_tokens: bool | None = Field(None, description="True for prompts, false for chat.")
     add_generation_prompt: bool | None = Field(None, description="True, unless continuing.")
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(
         None, description="Keep the last this many tokens; -1 keeps as many as fit."
     )
@@ -88,9 +88,9 @@ class GenerationBody(PromptBody):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     logit_bias: Annotated[
         dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=limits.TOKEN_LIST)
-    ] = {}
-    stop: StopStrings = []
-    stop_token_ids: Annotated[Integers, Field(max_length=limits.TOKEN_LIST)] = []
+    ] = Field(default={})
+    stop: StopStrings = Field(default=[])
+    stop_token_ids: Annotated[Integers, Field(max_length=limits.TOKEN_LIST)] = Field(default=[])
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -156,7 +156,7 @@ class HiddenQueryBody(PromptBody):
     layers: Annotated[
         Annotated[Integers, Field(min_length=1)] | Literal["all"],
         expected('a list of layer numbers, or "all"'),
-    ] = [-1]
+    ] = Field(default=[-1])
     pooling: Pooling = "none"
     positions: Annotated[Integers, Field(min_length=1)] | None = None
 
