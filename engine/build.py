@@ -20,6 +20,7 @@ from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sizing import GIB, LIGHTER, size_pool
 from kvlens.engine.speculation.cached import CachedPath
 from kvlens.engine.speculation.eagle import Eagle
+from kvlens.engine.speculation.forced import Forced
 from kvlens.engine.speculation.ngram import Ngrams
 from kvlens.engine.speculation.proposer import Proposer
 from kvlens.engine.speculation.speculator import Speculator
@@ -121,6 +122,8 @@ def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> S
     if config.speculator == "off":
         return None
     proposers: list[Proposer] = [runner.eagle or Ngrams()]
+    if config.speculator != "ngram":
+        proposers.insert(0, Forced())
     if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:
         proposers.append(CachedPath(scheduler.cache, runner.hidden))
     return Speculator(scheduler, proposers, config.num_speculative_tokens)

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -20,6 +21,9 @@ from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sequence import Sequence
 from kvlens.engine.speculation.speculator import Speculator
 from kvlens.model.ops.interface import NO_TOKEN
+
+if TYPE_CHECKING:
+    from kvlens.engine.grammar import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +60,8 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         sequence = Sequence(request, self.tokenizer, self.runner.cached_layers)
+        if request.grammar is not None:
+            sequence.constraint = self._grammars.constraint(request.grammar, request.stops.tokens)
         self._sequences[request.id] = sequence
         self.scheduler.waiting.append(sequence)
 
@@ -108,6 +114,13 @@ class Engine:
             pins=len(cache.pins),
         )
 
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from kvlens.engine.grammar import Grammars  # the GPU's tests run without llguidance
+
+        assert self.tokenizer is not None
+        return Grammars(self.tokenizer.to_str(), self.info.vocab_size)
+
     @contextmanager
     def _failing_all(self, updates: list[Update]) -> Iterator[None]:
         try:
@@ -154,7 +167,9 @@ class Engine:
         counters, before = self.scheduler.counters, sequence.generated
         for token, score in run:
             if token == NO_TOKEN:
-                raise ArithmeticError("no token has a finite logit")
+                if sequence.constraint:
+                    sequence.constraint.check()
+                raise ArithmeticError("no token that is allowed has a finite logit")
             sequence.append(token, score)
             if sequence.finish_reason:
                 break

@@ -7,7 +7,9 @@ It is also the verifier of drafts. Every token is drawn from the model's own log
 of its position; a draft only decides whether the row after it counts.
 """
 
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from kvlens.model.decoder import Decoder
 from kvlens.model.ops.interface import SCORE, Draw
 from kvlens.model.storage import HiddenPages, indices
 
+GRAMMAR_WAIT_SECONDS = 0.005
 Scores = NDArray[np.void]  # of SCORE
 Run = list[tuple[int, Score | None]]  # new tokens: accepted drafts, and one more
 
@@ -66,6 +69,10 @@ class Reader:
             if not (sequence.unplanned or sequence.finish_reason)
             and scored_to.get(sequence, sequence.unscored.start) >= sequence.unscored.stop
         ]
+        compiling = {s: s.constraint.compiled for s in ready if s.constraint and not s.generated}
+        if compiling and len(compiling) == len(running) and not forward.spans:
+            wait(compiling.values(), GRAMMAR_WAIT_SECONDS, FIRST_COMPLETED)  # or steps would spin
+        ready = [s for s in ready if s not in compiling or compiling[s].done()]
         if ready:
             self._draw(ready, forward, readout)
         return readout
@@ -125,21 +132,44 @@ class Reader:
         ready, states = self._final_states(ready, forward)
         owners: list[Sequence] = []
         draws: list[Draw] = []
+        masks: dict[int, NDArray[np.uint8]] = {}  # by row
         for sequence in ready:
             sequence.drawing = len(draws)
+            if sequence.constraint:
+                masks |= enumerate(sequence.constraint.masks(_drafts(sequence)), len(draws))
             draws += sequence.sampler.draws(_drafts(sequence))
             owners += [sequence] * (len(draws) - len(owners))
         drawn, download = [], self._device.download
         for at in range(0, len(draws), self._ops.logit_rows):
             part = slice(at, at + self._ops.logit_rows)
             logits = self._decoder.logits(states[part])
-            tokens = self._ops.sample(logits, draws[part])
+            own = {row - at: masks[row] for row in range(at, at + len(logits)) if row in masks}
+            tokens = self._ops.sample(self._masked(logits, own) if own else logits, draws[part])
             drawn.append(tokens.clamp(min=0))  # NO_TOKEN must index nothing before it is noticed
             scores = None
             if any(sequence.request.logprobs is not None for sequence in owners[part]):
                 scores = download(self._ops.score(logits, drawn[-1]))
             readout.drawings.append(Drawing(owners[part], download(tokens), scores))
         readout.drawn = torch.cat(drawn)
+
+    def _masked(self, logits: Tensor, masks: dict[int, NDArray[np.uint8]]) -> Tensor:
+        """A copy, since logprobs are the model's own."""
+        allowed = np.full((len(logits), -(-logits.shape[1] // 8)), 255, np.uint8)
+        allowed[list(masks)] = list(masks.values())
+        # Each byte of a mask picks its 8 terms, so that only the bits go to the device.
+        entries = self._device.upload(torch.from_numpy(allowed)).flatten().int()
+        terms = self._mask_terms.index_select(0, entries).view(len(logits), -1)
+        out = self._masked_logits[: len(logits)]
+        return torch.add(logits, terms[:, : logits.shape[1]], out=out)
+
+    @cached_property
+    def _mask_terms(self) -> Tensor:
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
+        return self._ops.constant(torch.from_numpy(np.where(bits, 0, -np.inf)))
+
+    @cached_property
+    def _masked_logits(self) -> Tensor:
+        return self._ops.buffer(self._ops.logit_rows, self._decoder.spec.vocab_size, torch.float32)
 
     def _final_states(
         self, ready: list[Sequence], forward: Forward

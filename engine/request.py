@@ -63,6 +63,7 @@ class Request:
     namespace: Namespace = field(default_factory=Namespace)
     cache_write: bool = True
     pin: str | None = None  # keep the prompt, once computed, under this name
+    grammar: str | None = None  # llguidance's; `stops.tokens` are its end tokens
     messages_length: int = 0  # in a chat: the tokens before the generation prompt
 
     @property

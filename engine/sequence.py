@@ -1,7 +1,7 @@
 """One request's progress: its tokens, its output so far, and why it stops."""
 
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -11,6 +11,9 @@ from kvlens.engine.hidden import HiddenCollector
 from kvlens.engine.request import FinishReason, Prefill, Request, Score, Update
 from kvlens.engine.sampling import Sampler
 from kvlens.engine.text import Detokenizer, StopScanner
+
+if TYPE_CHECKING:
+    from kvlens.engine.grammar import Constraint
 
 
 class Draft(NamedTuple):
@@ -28,6 +31,7 @@ class Sequence:
     ) -> None:
         self.request, self.tokens = request, list(request.prompt)
         self.sampler, self.tokenizer = Sampler(request), tokenizer
+        self.constraint: Constraint | None = None
         self.arrived_at = time.monotonic()
         self.prefill: Prefill | None = None  # set on first admission, and kept through preemption
         self.hidden = (
@@ -93,6 +97,8 @@ class Sequence:
             update.scores.append(score)
         if token in stops.tokens:
             self.finish_reason, self._stop_reason = "stop", token
+        elif self.constraint and self.constraint.advance(token):
+            self.finish_reason = "stop"
         elif self.generated == stops.max_tokens:
             self.finish_reason = "length"
         if self._detokenizer is None:

@@ -1,10 +1,12 @@
 """The config of an EAGLE-3 head in the `speculators` format, as a spec that fits its target."""
 
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
+from huggingface_hub.dataclasses import strict
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from kvlens.errors import ConfigError
@@ -14,7 +16,9 @@ from kvlens.model.spec import AttentionSpec, LayerSpec, LinearSpec, ModelSpec, N
 LAYER_KINDS = ("llama", "qwen3")
 
 
-class HeadConfig(msgspec.Struct):
+@strict
+@dataclass
+class HeadConfig:
     """The format's fields, with its defaults."""
 
     transformer_layer_config: dict[str, Any]
@@ -79,15 +83,17 @@ def with_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:
 
 def _read_config(path: Path) -> HeadConfig:
     try:
-        fields = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        fields = dict(json.loads(path.read_bytes()))
         if (kind := fields.get("speculators_model_type")) != "eagle3":
             raise ConfigError(
                 "It is not an EAGLE-3 head in the speculators format: "
                 f"config.json's speculators_model_type is {kind or 'missing'}."
             )
-        config = msgspec.convert(fields, HeadConfig)
-    except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise ConfigError(f"Cannot read config.json: {error}") from None
+        config = HeadConfig(
+            **{name: fields[name] for name in fields.keys() & HeadConfig.__annotations__}
+        )
+    except (OSError, TypeError, ValueError, StrictDataclassError) as error:
+        raise ConfigError(f"Cannot read config.json: {' '.join(str(error).split())}") from None
     fields |= config.transformer_layer_config
     for option, neutral in (("quantization_config", None), ("is_causal", True), ("logit_scale", 1)):
         if fields.get(option) not in (None, neutral):

@@ -9,7 +9,7 @@ from kvlens.cache.hashing import Namespace
 from kvlens.engine import build
 from kvlens.engine.request import HiddenQuery, Stops
 from kvlens.model.architectures import read_spec
-from support.checkpoints import HYBRID, LAYERS, tiny
+from support.checkpoints import HYBRID, LAYERS, byte_tokenizer, tiny
 from support.engines import (
     LONG,
     SEEDED,
@@ -25,7 +25,6 @@ from support.engines import (
     steps,
     tokens,
 )
-from support.server import byte_tokenizer
 
 DOCUMENT = tokens(LONG - 13, 1)
 hybrids = pytest.mark.parametrize("name", HYBRID)

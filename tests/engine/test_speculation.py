@@ -9,7 +9,7 @@ import torch
 from kvlens.cache.hashing import Namespace
 from kvlens.engine.request import HiddenQuery, Sampling, Stops
 from kvlens.engine.speculation.proposer import Offer, Proposer
-from support.checkpoints import HYBRID, LAYERS, tiny
+from support.checkpoints import HYBRID, LAYERS, byte_tokenizer, tiny
 from support.engines import (
     GREEDY,
     LONG,
@@ -24,7 +24,6 @@ from support.engines import (
     speculating,
     tokens,
 )
-from support.server import byte_tokenizer
 
 ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", *HYBRID]
 DOCUMENT = tokens(LONG - 30, 1)
@@ -53,7 +52,7 @@ class Oracle(Proposer):
 
 
 def with_oracle(engine, texts, errors):
-    engine.speculator.proposers[0] = Oracle(texts, errors)
+    engine.speculator.proposers.insert(0, Oracle(texts, errors))
     return engine
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -161,6 +162,17 @@ def edited(tmp_path, name, **fields):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | fields))
     return folder
+
+
+def byte_tokenizer():
+    """A byte's token id is its value, so tests can spell prompts and replies."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    tokenizer = Tokenizer(models.BPE({c: byte for byte, c in bytes_to_unicode().items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    return tokenizer
 
 
 @cache

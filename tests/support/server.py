@@ -19,9 +19,8 @@ import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from support.checkpoints import tiny
+from support.checkpoints import byte_tokenizer, tiny
 
 COMMAND = [sys.executable, "-P", "-m", "kvlens", "serve"]
 PATIENCE = 300  # seconds; a first start compiles the kernels
@@ -31,17 +30,6 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{{ opening }}{% endif %}"
 )
-
-
-def byte_tokenizer():
-    """A byte's token id is its value, so tests can spell prompts and replies."""
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    tokenizer = Tokenizer(models.BPE({c: byte for byte, c in bytes_to_unicode().items()}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
-    return tokenizer
 
 
 @cache
