@@ -14,6 +14,7 @@ HIDDEN_VALUES_AS_TEXT = 1 << 25  # in one response
 HIDDEN_VALUES_AS_BYTES = 1 << 28
 SALT_CHARACTERS = 1024
 KEY_CHARACTERS = 256  # of a prompt_cache_key
+METADATA = 16  # entries, in a request to /v1/responses
 LISTED = 1000  # blocks or requests in a page
 TREE_NODES = 500
 MAP_CELLS = 4096

@@ -28,18 +28,20 @@ def json_response(value: Any) -> Response:
 class EventStream(Response):
     """Server-sent events, a batch to a write; an empty one is a comment.
 
-    The source is closed however the stream ends.
+    The source is closed however the stream ends. If `named`, each event is named by its `type`,
+    and the last of them ends the stream in place of `[DONE]`.
     """
 
     media_type = "text/event-stream"
 
-    def __init__(self, batches: AsyncGenerator[list[Json], None]) -> None:
+    def __init__(self, batches: AsyncGenerator[list[Json], None], named: bool = False) -> None:
         self.status_code, self.background, self._batches = 200, None, batches
+        self._named = named
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(events: list[Json]) -> None:
-            body = b"".join(b"data: %b\n\n" % _dumps(event) for event in events) or b":\n\n"
+            body = b"".join(map(self._frame, events)) or b":\n\n"
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -49,7 +51,13 @@ class EventStream(Response):
                     await write(events)
         except ApiError as error:
             await write([error.body])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send(
+            {"type": "http.response.body", "body": b"" if self._named else b"data: [DONE]\n\n"}
+        )
+
+    def _frame(self, event: Json) -> bytes:
+        name = f"event: {event.get('type', 'error')}\n" if self._named else ""
+        return b"%bdata: %b\n\n" % (name.encode(), _dumps(event))
 
 
 def as_float32(rows: Rows) -> NDArray[np.float32]:

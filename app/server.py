@@ -27,8 +27,10 @@ from kvlens.app.routes import (
     cache,
     chat,
     completions,
+    embeddings,
     hidden_states,
     pins,
+    responses,
     status,
     tokens,
     traffic,
@@ -75,7 +77,8 @@ def create_app(service: Service, settings: Settings) -> ASGIApp:
     )
     app.state.service = service
     handle_errors(app)
-    for routes in (completions, chat, hidden_states, cache, blocks, traffic, pins, tokens, status):
+    inference = completions, chat, responses, embeddings, hidden_states
+    for routes in (*inference, cache, blocks, traffic, pins, tokens, status):
         app.include_router(routes.router)
     add_dashboard(app)
     return RequestIds(Access(Connection(app), settings))

@@ -32,3 +32,20 @@ async def detokenize(body: DetokenizeBody, http: Request) -> Response:
     service.prompter.check_tokens(body.tokens, "tokens")
     (text,) = await asyncio.to_thread(service.vocabulary.backend.decode_batch, [body.tokens], False)
     return json_response({"prompt": text})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(http: Request) -> Response:
+    """The tokenizer's class and special tokens, and the chat template in use."""
+    service = Call(http).service
+    tokenizer = service.vocabulary.pretrained
+    # Every name is listed, null or not: lm-evaluation-harness looks for `eos_token`.
+    special = dict.fromkeys(tokenizer.SPECIAL_TOKENS_ATTRIBUTES) | tokenizer.special_tokens_map
+    return json_response(
+        {
+            "tokenizer_class": type(tokenizer).__name__,
+            **special,
+            "model_max_length": service.engine.info.max_tokens,
+            "chat_template": service.prompter._template._source,
+        }
+    )

@@ -15,6 +15,8 @@ PROMPT, VARIANT = (f"Code: {word}{REST}" for word in ("walrus", "narwhal"))
 MESSAGES = [{"role": "user", "content": PROMPT}]
 BODIES = {
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 1},
+    "/v1/responses": {"input": PROMPT, "max_output_tokens": 1},
+    "/v1/embeddings": {"input": PROMPT},
     "/detokenize": {"tokens": [1]},
 }
 OPEN = {"/health", "/metrics"}

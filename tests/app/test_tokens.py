@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.server import END, START
+from support.server import END, START, TEMPLATE
 
 
 def tokens(server, content, role="user", **body):
@@ -18,6 +18,12 @@ def test_text_goes_there_and_back(server):
         "token_strs": ["a", "Ã", "©", "<|end|>"],
     }
     assert server.post("/detokenize", tokens=[97, 0xC3, 0xA9, END]) == {"prompt": "aé<|end|>"}
+
+
+def test_tokenizer_info(server):
+    info = server.get("/tokenizer_info")
+    assert (info["chat_template"], info["model_max_length"]) == (TEMPLATE, 1024)
+    assert info["eos_token"] is None  # this tokenizer names none
 
 
 def test_nothing_and_more_than_fits(server):
