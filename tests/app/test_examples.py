@@ -51,7 +51,8 @@ def hits(printed):
 def test_each_script_is_listed_and_tested():
     listed = re.findall(r"\[(\w+)\.py]", (EXAMPLES / "README.md").read_text())
     assert sorted(listed) == sorted(script.stem for script in EXAMPLES.glob("*.py"))
-    assert {f"test_{name}" for name in listed} <= globals().keys()
+    elsewhere = {"test_export_hidden_states"}  # in test_export.py
+    assert {f"test_{name}" for name in listed} <= globals().keys() | elsewhere
 
 
 def test_chat(printed):
