@@ -66,7 +66,8 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     decoder, head = Decoder(weights, Batch(layout, max_rows, max_sequences)), None
     # A trial on one page takes all the memory that steps need, so the pool can have the rest.
     if config.speculator not in SPECULATORS:
-        head = Head(Path(config.speculator), weights, max_rows, max_sequences, size)
+        # It takes each row of a step, and each token drawn.
+        head = Head(Path(config.speculator), weights, max_rows + max_sequences, max_sequences, size)
         head.attach(1)
         layers = layers.union(head.layers)
     decoder.attach(storage.Frames(layout, 1).tensor, layers)

@@ -37,7 +37,7 @@ class Grammars:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.add_special_tokens([END])
-        end = tokenizer.token_to_id(END)
+        (end,) = tokenizer.encode(END, add_special_tokens=False).ids
         return LLTokenizer(tokenizer.to_str(), max(self.vocab_size, end + 1), end)
 
     def _compile(self, grammar: str) -> Future[LLMatcher]:

@@ -131,6 +131,10 @@ class Head:
             self.ops.norm(final, weights.final_norm, x)
         self.ops.linear(x, weights.output, self._draft_logits[:rows])
 
+    def confidence(self, rows: int) -> Tensor:
+        """The likeliest token's probability, in each row of the last `logits`."""
+        return self._draft_logits[:rows].softmax(1).amax(1)
+
     def _run(self, from_target: bool, rows: int) -> None:
         ops, weights, spec = self.ops, self._weights, self._weights.spec
         run = Pass(self._batch, self.frames.tensor, self._buffer, rows, self.width)

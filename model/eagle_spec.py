@@ -83,7 +83,7 @@ def with_attention(layer: LayerSpec, **changes: Any) -> LayerSpec:
 
 def _read_config(path: Path) -> HeadConfig:
     try:
-        fields = dict(json.loads(path.read_bytes()))
+        fields = {**json.loads(path.read_bytes())}
         if (kind := fields.get("speculators_model_type")) != "eagle3":
             raise ConfigError(
                 "It is not an EAGLE-3 head in the speculators format: "

@@ -46,7 +46,7 @@ class HiddenPages:
     def __init__(
         self, spec: ModelSpec, ops: Ops, pages: int, block_size: int, layers: Sequence[int]
     ) -> None:
-        self._block_size, slots = block_size, pages * block_size
+        self.block_size, slots = block_size, pages * block_size
         self.rows = {layer: allocate((slots, spec.width), ops.dtype) for layer in layers}
         self.final = self.rows[max(layers)]
         # A rank of 0 means that the token has not been scored.
@@ -54,11 +54,11 @@ class HiddenPages:
 
     def slots(self, pages: list[int], start: int, end: int) -> list[int]:
         """Where positions `start` to `end` are, in a sequence that has these pages."""
-        size = self._block_size
+        size = self.block_size
         return [pages[position // size] * size + position % size for position in range(start, end)]
 
     def copy(self, source: int, target: int) -> None:
-        size = self._block_size
+        size = self.block_size
         old, new = (slice(page * size, (page + 1) * size) for page in (source, target))
         self.scores[new] = self.scores[old]
         for rows in self.rows.values():
@@ -66,4 +66,4 @@ class HiddenPages:
 
     def fill(self, pages: slice, value: float) -> None:
         for rows in self.rows.values():
-            rows.view(-1, self._block_size, rows.shape[1])[pages] = value
+            rows.view(-1, self.block_size, rows.shape[1])[pages] = value

@@ -29,7 +29,7 @@ class CachedPath(Proposer):
     def draft(self, orders: list[Order]) -> list[Draft]:
         # The states are copied out, since the sequence does not hold their blocks yet.
         drafts = []
-        for sequence, _, length in orders:
+        for sequence, _, length, _ in orders:
             path = list(islice(self._path(sequence), length))
             states = self._hidden.final.index_select(0, indices([slot for _, slot in path]))
             drafts.append(Draft([token for token, _ in path], states))

@@ -23,10 +23,12 @@ class Order(NamedTuple):
     sequence: Sequence
     offer: Offer
     length: int  # how many of its tokens are wanted
+    least_chance: float  # of its being accepted, at which a token is still worth drafting
 
 
 class Proposer(ABC):
-    row_cost = 1.0  # of drafting and verifying a token, in rows of a step
+    step_share = 0.0  # what drafting a token for each sequence costs, as a share of a step
+    reach = 0  # tokens past those that pay on average, which it drafts only where it is sure
     has_states = False  # whether its drafts come with their hidden states
 
     @abstractmethod
@@ -38,7 +40,7 @@ class Proposer(ABC):
         return evidence / (evidence + 3)
 
     def draft(self, orders: list[Order]) -> list[Draft]:
-        return [Draft(offer.tokens[:length]) for _, offer, length in orders]
+        return [Draft(offer.tokens[:length]) for _, offer, length, _ in orders]
 
     def note_reply(self, sequence: Sequence) -> None:  # noqa: B027 (optional)
         """It has finished, and may be remembered."""

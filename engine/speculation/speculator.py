@@ -1,10 +1,11 @@
 """Decides which sequences get drafts, and how long, from measured acceptance and load.
 
-A step costs a fixed amount, mostly for reading the weights, and some more for each row. A drafted
-token is worth its row if it is likelier to be accepted than the step's average row is to yield one.
+A step reads the weights, at a fixed cost, while it computes its rows: its time is taken to be the
+hypotenuse of the two. A drafted token is worth its row if it raises the expected tokens a second.
 """
 
 import heapq
+import math
 from itertools import groupby
 
 from kvlens.cache.hashing import Namespace
@@ -28,7 +29,7 @@ class Speculator:
         self._acceptance = Acceptance()
         self._offers: dict[Sequence, Offer] = {}  # for the tokens that land next
         self._drafted: set[Sequence] = set()  # in the last step
-        self._fixed_rows = 4.0  # a step's fixed cost, in rows
+        self._fixed_rows = 5.0  # a step's fixed cost, in rows
         self._turn = 0
 
     def must_wait(self) -> bool:
@@ -64,7 +65,7 @@ class Speculator:
 
     def note_step(self, rows: int, seconds: float, token_seconds: float) -> None:
         """The time of a step with no prompt in it."""
-        fixed = max(seconds / (OUTPUT_LAYER * token_seconds) - rows, 0.5)
+        fixed = math.sqrt(max((seconds / (OUTPUT_LAYER * token_seconds)) ** 2 - rows**2, 1))
         # A step can be late by any amount, but never early.
         self._fixed_rows += 0.1 * (min(fixed, 2 * self._fixed_rows) - self._fixed_rows)
 
@@ -103,18 +104,29 @@ class Speculator:
         are expected to be accepted."""
         offers, chance = list(self._offers.items()), self._acceptance.chance
         lengths, later_tokens = [0] * len(offers), 0.0
-        tokens, cost = float(streams), self._fixed_rows + streams
+        tokens, rows, least = float(streams), streams, [0.0] * len(offers)
         heap = sorted((-chance(*pair, 0), index) for index, pair in enumerate(offers))
         while heap and spare_rows:
             priority, index = heapq.heappop(heap)
             (sequence, offer), likelihood = offers[index], -priority
-            row_cost = offer.proposer.row_cost
-            if self._length or likelihood >= row_cost * max(tokens / cost, LEAST_CHANCE):
+            if not self._length:
+                slowdown = self._cost(rows + 1) / self._cost(rows) - 1
+                slowdown += offer.proposer.step_share / streams
+                least[index] = max(tokens * slowdown, LEAST_CHANCE)
+            if likelihood >= least[index]:
                 later_tokens += likelihood * (lengths[index] > 0)
                 lengths[index] += 1
-                tokens, cost, spare_rows = tokens + likelihood, cost + row_cost, spare_rows - 1
+                tokens, rows, spare_rows = tokens + likelihood, rows + 1, spare_rows - 1
                 if lengths[index] < offer.length:
                     likelihood *= chance(sequence, offer, lengths[index])
                     heapq.heappush(heap, (-likelihood, index))
-        orders = [Order(*pair, n) for pair, n in zip(offers, lengths, strict=True) if n]
+        orders = []
+        for (sequence, offer), length, least_chance in zip(offers, lengths, least, strict=True):
+            if length:
+                more = min(offer.proposer.reach, offer.length - length, spare_rows)
+                orders.append(Order(sequence, offer, length + more, least_chance))
+                spare_rows -= more
         return orders, later_tokens
+
+    def _cost(self, rows: int) -> float:
+        return math.hypot(self._fixed_rows, rows)

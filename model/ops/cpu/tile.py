@@ -32,9 +32,9 @@ from kvlens.model.ops.cpu.simd import (
 STRIPS = 4
 PANEL = STRIPS * LANES
 MAX_HEIGHT = 6
-# How many vectors of sums fit in registers beside the operands: 24 of 32 on AVX-512; on AVX2
-# 6, which is 12 of 16; on NEON 6, which is 24 of 32.
-SUMS = 24 if "avx512f" in FEATURES else 6
+# How many vectors of sums fit in registers beside several strips' weights. A vector is one of
+# AVX-512's 32 registers, two of AVX2's 16, or four of NEON's 32. Beside one strip's, 6 always fit.
+WIDE_SUMS = 24 if "avx512f" in FEATURES else 4
 INDEX = ir.IntType(64)
 
 
@@ -75,7 +75,7 @@ def _emit_line(
 def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -> None:
     """Code for `height` rows, over as many strips at a time as the registers hold."""
     x, x_stride, strips, ahead, fetch_mask, runs, lines, out, out_stride, resume = args
-    width = next(count for count in (4, 2, 1) if count * height <= SUMS)
+    width = next((count for count in (4, 2) if count * height <= WIDE_SUMS), 1)
     steps = 2 if kinds[1] == types.uint16 else 1
 
     def at(pointer: Value, index: Value, scale: int = 1, offset: int = 0) -> Value:
