@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 # The first write to a page of memory is slow, most of all in a virtual machine. This much of the
 # pool is written at start; the rest is taken from the system only as the cache grows.
 TOUCHED_BYTES = 2 * GIB
+SURE_MATCH = 8  # tokens: an n-gram this long drafts better than a head
 
 
 def build_engine(config: EngineConfig, ops: Ops | None = None) -> Engine:
@@ -122,7 +123,7 @@ def _groups(layout: Layout, hidden_token_bytes: int, head: Head | None) -> tuple
 def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> Speculator | None:
     if config.speculator == "off":
         return None
-    proposers: list[Proposer] = [runner.eagle or Ngrams()]
+    proposers: list[Proposer] = [Ngrams(SURE_MATCH), runner.eagle] if runner.eagle else [Ngrams()]
     if config.speculator != "ngram":
         proposers.insert(0, Forced())
     if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:

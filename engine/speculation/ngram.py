@@ -16,20 +16,21 @@ END = chr(0x10FFFF)  # of a reply; no vocabulary is that large
 
 
 class Ngrams(Proposer):
-    def __init__(self) -> None:
+    def __init__(self, shortest: int = MATCH_LENGTHS[0]) -> None:
+        self._too_short = shortest - 1
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
         self._replies: dict[Namespace, str] = {}  # least recent first
 
     def offer(self, sequence: Sequence, limit: int) -> Offer | None:
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + _as_text(sequence.tokens[len(text) :])
-        matched, end = _longest_match(text, text, len(text) - 1, 0)
+        matched, end = _longest_match(text, text, len(text) - 1, self._too_short)
         following = (text[end : end + limit] * limit)[:limit]  # too near the end, it is a loop
         if replies := self._replies.get(sequence.request.namespace):
             longer, end = _longest_match(text, replies, len(replies), matched)
             if longer > matched:
                 matched, following = longer, replies[end : end + limit].partition(END)[0]
-        if not (matched and following):
+        if matched == self._too_short or not following:
             return None
         return Offer(self, len(text), len(following), matched, list(map(ord, following)))
 
