@@ -10,7 +10,6 @@ import contextlib
 import inspect
 import json
 import random
-import shlex
 import sys
 import textwrap
 import time
@@ -47,11 +46,11 @@ def copying(text: str) -> Body:
 def workloads(questions: list[str]) -> dict[str, list[Body]]:
     words = " ".join(topics.values()).split()
     starts = random.Random(0).sample(range(len(words) - 150), 4)
-    code = (inspect.getsource(f) for f in (textwrap.indent, shlex.split, random.Random.shuffle))
+    code = (inspect.getsource(f) for f in (textwrap.indent, json.load, random.Random.shuffle))
     greedy = [chat(question) for question in questions]
     return {
         "Copies prose": [copying(" ".join(words[start : start + 150])) for start in starts],
-        "Copies code": [copying(source) for source in code],
+        "Copies code": [{"prompt": f"{text}\n\n{text[:60]}", "temperature": 0} for text in code],
         "Chat, greedy": greedy,
         "The same requests again": greedy,
         "Chat, sampled": [
@@ -63,8 +62,9 @@ def workloads(questions: list[str]) -> dict[str, list[Body]]:
 def generate(server: Server, body: Body) -> tuple[list[int], float, float]:
     """The reply, the seconds that it took, and those of them after its first token."""
     body = body | {"max_tokens": 160, "stream": True, "return_token_ids": True}
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     tokens, times = [], [time.perf_counter()]
-    with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+    with server.http.stream("POST", path, json=body) as response:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 tokens += json.loads(line.removeprefix("data: "))["choices"][0]["token_ids"]

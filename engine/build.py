@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from kvlens.engine.sampling import NO_EDITS
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sizing import GIB, LIGHTER, size_pool
 from kvlens.engine.speculation.cached import CachedPath
+from kvlens.engine.speculation.costs import Costs
 from kvlens.engine.speculation.eagle import Eagle
 from kvlens.engine.speculation.forced import Forced
 from kvlens.engine.speculation.ngram import Ngrams
@@ -128,7 +130,26 @@ def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> S
         proposers.insert(0, Forced())
     if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:
         proposers.append(CachedPath(scheduler.cache, runner.hidden))
-    return Speculator(scheduler, proposers, config.num_speculative_tokens)
+    return Speculator(
+        scheduler, proposers, Costs(_lone_row_seconds(runner)), config.num_speculative_tokens
+    )
+
+
+def _lone_row_seconds(runner: Runner) -> float:
+    decoder, device = runner.decoder, runner.decoder.ops.device
+
+    def step() -> None:
+        device.download(decoder.logits(_lone_row(decoder, runner.cached_layers))[:, :1])
+        device.fence()()
+
+    return min(timeit.repeat(step, number=1, repeat=3))
+
+
+def _lone_row(decoder: Decoder, layers: frozenset[int]) -> torch.Tensor:
+    """Runs a first token, and returns its final state. It overwrites the first frame."""
+    groups = decoder.batch.layout.attention
+    pages = [Pages(np.zeros((1, group.frames), np.int32)) for group in groups]
+    return decoder.forward([Chunk([0], 0, pages, States(None, {}))], layers)[max(layers)]
 
 
 def _ops(config: EngineConfig) -> Ops:
@@ -149,10 +170,7 @@ def _ops(config: EngineConfig) -> Ops:
 
 def compile_kernels(decoder: Decoder, layers: frozenset[int]) -> None:
     """Run every op, so that no request waits for a compiler."""
-    ops = decoder.ops
-    groups = decoder.batch.layout.attention
-    pages = [Pages(np.zeros((1, group.frames), np.int32)) for group in groups]
-    final = decoder.forward([Chunk([0], 0, pages, States(None, {}))], layers | {0})[max(layers)]
+    ops, final = decoder.ops, _lone_row(decoder, layers | {0})
     draw = Draw(0.0, 0, 1.0, 0.0, 0, 0, 0, NO_EDITS)
     for rows in {1, *ops.batch_sizes(ops.logit_rows)}:
         logits = decoder.logits(final.expand(rows, -1))[:1]

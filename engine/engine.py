@@ -160,7 +160,7 @@ class Engine:
         if rows := sum(span.end - span.start for span in spans):
             counters.token_seconds = min(counters.token_seconds or seconds, seconds / rows)
             if self.speculator and all(span.sequence.generated for span in spans):
-                self.speculator.note_step(rows, seconds, counters.token_seconds)
+                self.speculator.costs.note_step(rows, seconds, counters.token_seconds)
 
     def _accept(self, sequence: Sequence, run: Run) -> None:
         """Append tokens one by one, so that the reply ends where it would without drafts."""

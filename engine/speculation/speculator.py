@@ -1,11 +1,9 @@
 """Decides which sequences get drafts, and how long, from measured acceptance and load.
 
-A step reads the weights, at a fixed cost, while it computes its rows: its time is taken to be the
-hypotenuse of the two. A drafted token is worth its row if it raises the expected tokens a second.
+A drafted token is worth its row if it raises the expected tokens a second.
 """
 
 import heapq
-import math
 from itertools import groupby
 
 from kvlens.cache.hashing import Namespace
@@ -13,23 +11,25 @@ from kvlens.engine.config import MAX_DRAFT_TOKENS
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sequence import Sequence
 from kvlens.engine.speculation.acceptance import Acceptance
+from kvlens.engine.speculation.costs import Costs
 from kvlens.engine.speculation.proposer import Offer, Order, Proposer
 
 LEAST_CHANCE = 0.12  # however cheap a row is on the device, it costs Python's time
-OUTPUT_LAYER = 1.25  # what a row with logits costs, over one without
+CROWDED_CHANCE = 0.9  # beside a prompt, a row costs in full, and saves only a row
 OFFERS_PER_STEP = 16  # in a larger batch, sequences take turns to look for one
 WAITING_COST = 0.15  # of a step, if the one before must land first
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, proposers: list[Proposer], length: int | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, proposers: list[Proposer], costs: Costs, length: int | None
+    ) -> None:
         """The first of `proposers` to make an offer is used. `length` fixes that of drafts."""
         self._scheduler, self.proposers, self._length = scheduler, proposers, length
         self.follows = any(proposer.has_states for proposer in proposers)
-        self._acceptance = Acceptance()
+        self.costs, self._acceptance = costs, Acceptance()
         self._offers: dict[Sequence, Offer] = {}  # for the tokens that land next
         self._drafted: set[Sequence] = set()  # in the last step
-        self._fixed_rows = 5.0  # a step's fixed cost, in rows
         self._turn = 0
 
     def must_wait(self) -> bool:
@@ -62,12 +62,6 @@ class Speculator:
     def note_tokens(self, sequence: Sequence) -> None:
         if offer := self._offers.pop(sequence, None):
             self._acceptance.score(sequence, offer)
-
-    def note_step(self, rows: int, seconds: float, token_seconds: float) -> None:
-        """The time of a step with no prompt in it."""
-        fixed = math.sqrt(max((seconds / (OUTPUT_LAYER * token_seconds)) ** 2 - rows**2, 1))
-        # A step can be late by any amount, but never early.
-        self._fixed_rows += 0.1 * (min(fixed, 2 * self._fixed_rows) - self._fixed_rows)
 
     def note_reply(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
@@ -105,14 +99,15 @@ class Speculator:
         offers, chance = list(self._offers.items()), self._acceptance.chance
         lengths, later_tokens = [0] * len(offers), 0.0
         tokens, rows, least = float(streams), streams, [0.0] * len(offers)
+        crowded = any(s.lease.served + 1 < len(s.tokens) for s in self._scheduler.running)
+        floor = CROWDED_CHANCE if crowded else LEAST_CHANCE
         heap = sorted((-chance(*pair, 0), index) for index, pair in enumerate(offers))
         while heap and spare_rows:
             priority, index = heapq.heappop(heap)
             (sequence, offer), likelihood = offers[index], -priority
             if not self._length:
-                slowdown = self._cost(rows + 1) / self._cost(rows) - 1
-                slowdown += offer.proposer.step_share / streams
-                least[index] = max(tokens * slowdown, LEAST_CHANCE)
+                slowdown = self.costs.slowdown(streams, rows) + offer.proposer.step_share / streams
+                least[index] = max(tokens * slowdown, floor)
             if likelihood >= least[index]:
                 later_tokens += likelihood * (lengths[index] > 0)
                 lengths[index] += 1
@@ -127,6 +122,3 @@ class Speculator:
                 orders.append(Order(sequence, offer, length + more, least_chance))
                 spare_rows -= more
         return orders, later_tokens
-
-    def _cost(self, rows: int) -> float:
-        return math.hypot(self._fixed_rows, rows)

@@ -171,7 +171,9 @@ def test_drafts_follow_acceptance_and_load():
         replies = run(new_engine(tiny("llama")), *(plain(prompt, 200) for prompt in prompts))
         texts = [prompt + reply.tokens for prompt, reply in zip(prompts, replies, strict=True)]
         engine = with_oracle(new_engine(tiny("llama"), speculator="ngram"), texts, errors)
-        engine.speculator.note_step = lambda *_: None  # a step then costs what it is assumed to
+        engine.speculator.costs.note_step = lambda *_: (
+            None
+        )  # a step then costs what it is assumed to
         run(engine, *(plain(prompt, 200) for prompt in prompts))
         counters = engine.counters()
         return counters.draft_tokens / (counters.generated_tokens - counters.accepted_tokens)
