@@ -1,8 +1,8 @@
 """The parts of a chat's body: messages, tools, and calls of them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, ValidationInfo, field_validator
 
 from kvlens.app import limits
 from kvlens.app.body import Body, expected
@@ -77,21 +77,21 @@ class TextPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+Content = Annotated[
+    str | Annotated[list[TextPart], Field(fail_fast=True)],
+    expected("valid Unicode text, or a list of parts of type text"),
+]
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: (
-        Annotated[
-            str | Annotated[list[TextPart], Field(fail_fast=True)],
-            expected("valid Unicode text, or a list of parts of type text"),
-        ]
-        | None
-    ) = None
+    content: Content | None = Field(default=None, validate_default=True)
     name: str | None = None
     refusal: str = ""
     reasoning: str = ""
     reasoning_content: str = Field(default="", description="Another name for reasoning.")
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default=[])
-    tool_call_id: str | None = None
+    tool_call_id: str | None = Field(default=None, validate_default=True)
 
     @property
     def text(self) -> str:
@@ -102,15 +102,21 @@ class Message(Body):
     def thought(self) -> str:
         return self.reasoning or self.reasoning_content
 
-    @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        if self.role != "assistant" and (self.tool_calls or self.thought or self.refusal):
-            raise ValueError("Only an assistant's message has tool_calls, reasoning or a refusal")
-        if self.role != "assistant" and self.content is None:
-            raise ValueError(f"A {self.role} message needs content")
-        if self.role == "tool" and self.tool_call_id is None:
-            raise ValueError("A tool message needs a tool_call_id")
-        return self
+    @field_validator("content", "tool_call_id")
+    @classmethod
+    def _given_if_needed(cls, value: Any, info: ValidationInfo) -> Any:
+        role = info.data.get("role")
+        needed = role != "assistant" if info.field_name == "content" else role == "tool"
+        if needed and value is None:
+            raise ValueError(f"A {role} message needs it")
+        return value
+
+    @field_validator("refusal", "reasoning", "reasoning_content", "tool_calls")
+    @classmethod
+    def _only_an_assistants(cls, value: Any, info: ValidationInfo) -> Any:
+        if value and info.data.get("role") != "assistant":
+            raise ValueError("Only an assistant's message may have it")
+        return value
 
 
 Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]

@@ -22,6 +22,7 @@ from kvlens.app.responses import (
 )
 from kvlens.app.schemas import GenerationBody
 from kvlens.app.service import Call
+from kvlens.app.structured.replies import Reply
 from kvlens.engine.request import HiddenQuery, Prefill, Request, Sampling, Stops, Update
 
 
@@ -37,9 +38,11 @@ class Generation(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, call: Call, body: GenerationBody, prompts: list[Prompt]) -> None:
+    def __init__(
+        self, call: Call, body: GenerationBody, prompts: list[Prompt], reply: Reply
+    ) -> None:
         self._call, self._body, self.vocabulary = call, body, call.service.vocabulary
-        requests = _requests(call, body, prompts)
+        requests = _requests(call, body, prompts, reply)
         self._requests = requests
         self._choices = {
             request.id: Choice(index, prompts[index // body.n], request)
@@ -104,7 +107,7 @@ class Generation(ABC):
             if update.prefill and choice.request.choice == 0:
                 self._cached_tokens += update.prefill.cached_tokens
             fields = {"index": choice.index, **self.describe(choice, update, response)}
-            fields["finish_reason"] = update.finish_reason
+            fields.setdefault("finish_reason", update.finish_reason)
             if update.finish_reason:
                 reason = update.stop_reason
                 fields["stop_reason"] = None if reason in self.vocabulary.end_tokens else reason
@@ -119,12 +122,15 @@ class Generation(ABC):
         return self._call.usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
 
 
-def _requests(call: Call, body: GenerationBody, prompts: list[Prompt]) -> list[Request]:
+def _requests(
+    call: Call, body: GenerationBody, prompts: list[Prompt], reply: Reply
+) -> list[Request]:
     engine, namespace = call.service.engine, call.namespace
     if len(prompts) * body.n > limits.SEQUENCES:
         raise ApiError(f"Prompts times n may be at most {limits.SEQUENCES}.", "n")
     logit_bias, stop_tokens = _logit_bias(call, body), _stop_tokens(call, body)
     hidden = HiddenQuery((engine.info.layers,)) if body.return_hidden_states else None
+    skip_special = body.skip_special_tokens and not reply.needs_special_tokens
     requests = []
     for prompt in prompts:
         room = engine.info.max_tokens - len(prompt.tokens)
@@ -161,7 +167,8 @@ def _requests(call: Call, body: GenerationBody, prompts: list[Prompt]) -> list[R
                 logprobs=body.alternatives,
                 prompt_logprobs=body.prompt_alternatives,
                 hidden=hidden,
-                skip_special_tokens=body.skip_special_tokens,
+                grammar=reply.grammar,
+                skip_special_tokens=skip_special,
                 namespace=namespace,
                 cache_write=body.cache_write,
                 messages_length=len(prompt.tokens) - prompt.generation_tokens,

@@ -10,7 +10,7 @@ from kvlens.app.body import Body, expected
 class JsonSchema(Body):
     name: str | None = None
     description: str | None = None
-    schema_: dict[str, Any] = Field(default={}, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool = Field(default=False, description="The schema is enforced either way.")
 
 

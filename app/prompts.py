@@ -9,6 +9,8 @@ from kvlens.app import limits
 from kvlens.app.chat_template import ChatTemplate
 from kvlens.app.errors import ApiError
 from kvlens.app.schemas import PromptBody
+from kvlens.app.structured.plan import Start
+from kvlens.app.structured.replies import Replies
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.tree import common_length
 from kvlens.engine.config import EngineInfo
@@ -19,11 +21,13 @@ class Prompt:
     tokens: list[int]
     text: str | None  # as the caller gave it, if that is what the tokens say
     generation_tokens: int = 0  # in a chat, after the last message; counted only for checkpoints
+    start: Start = Start.TURN  # of a chat's reply
 
 
 class Prompter:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo) -> None:
         self._vocabulary, self._template, self._info = vocabulary, template, info
+        self.replies = Replies(vocabulary, template.can, info.vocab_size)
 
     async def prompts(self, body: PromptBody) -> list[Prompt]:
         """Each is not empty, and fits in the context with its output."""
@@ -50,6 +54,9 @@ class Prompter:
     async def tokenize(self, body: PromptBody, refuse_long: bool = False) -> list[Prompt]:
         if body.source == "messages":
             return [await asyncio.to_thread(self._chat, body, refuse_long)]
+        for name in ("tools", "reasoning_effort"):
+            if getattr(body, name):
+                raise ApiError(f"{name} goes with messages, not with a prompt.", name)
         given: Any = body.prompt
         single = isinstance(given, str) or not given or isinstance(given[0], int)
         batch = [given] if single else given
@@ -79,7 +86,7 @@ class Prompter:
         if refuse_long:
             self._check_characters(text, body)
         tokens = self._template.encode(text, bool(body.add_special_tokens))
-        prompt = self._checked(tokens, None, body)
+        prompt = replace(self._checked(tokens, None, body), start=self._template.start(text, body))
         if not self._info.checkpoint_blocks:
             return prompt
         shared = common_length(text, self._template.render(body, messages_only=True))

@@ -108,6 +108,11 @@ class GenerationBody(PromptBody):
         return self.max_tokens
 
     @property
+    def formed(self) -> bool:
+        """Whether it says anything of the reply's form."""
+        return self.response_format.type != "text" or bool(self.structured_outputs.model_fields_set)
+
+    @property
     def alternatives(self) -> int | None:
         """How many to list beside each generated token; None for no logprobs."""
         return None

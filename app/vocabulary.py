@@ -2,8 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,10 @@ class Vocabulary:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.json: str = self.backend.to_str()
-        self._added = self.backend.get_added_tokens_decoder()
-        self.special = {
-            token: added.content for token, added in self._added.items() if added.special
-        }
-        if self.backend.get_vocab_size() <= len(self._added):
+        added = self.backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {token: each.content for token, each in added.items()}
+        self.special = {token: name for token, name in self.added.items() if added[token].special}
+        if self.backend.get_vocab_size() <= len(self.added):
             raise ConfigError(f"{folder} has no tokenizer files.")
         self.longest_token = max(map(len, self.backend.get_vocab()))  # in characters, or more
         self.end_tokens = end_tokens(folder, self.pretrained.eos_token_id)
@@ -44,12 +43,16 @@ class Vocabulary:
         self.piece = cache(self._piece)
         self._data = cache(lambda token: self._piece(token)[1])
 
-    def encode(
-        self, texts: list[str], add_special: bool, specials_as_text: bool = False
-    ) -> list[list[int]]:
+    def encode(self, texts: list[str], add_special: bool) -> list[list[int]]:
         """Releases the GIL while it works."""
-        backend = self._plain_backend if specials_as_text else self.backend
-        return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=add_special)]
+        return _ids(self.backend, texts, add_special)
+
+    def plain_encoder(self, names: Collection[str]) -> Callable[[list[str]], list[list[int]]]:
+        """An `encode` that spells out special tokens, and the added tokens with these names."""
+        backend = Tokenizer.from_str(self.json)
+        backend.add_special_tokens([name for name in self.added.values() if name in names])
+        backend.encode_special_tokens = True
+        return lambda texts: _ids(backend, texts, False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self.backend.decode(tokens, skip_special_tokens=False)
@@ -74,7 +77,7 @@ class Vocabulary:
     def _piece(self, token: int) -> tuple[str, bytes]:
         """A token's name and bytes. Part of a character is named as OpenAI does: `bytes:\\xe2`."""
         symbol = self.backend.id_to_token(token) or ""  # an embedding may have spare rows
-        if token in self._added:
+        if token in self.added:
             data = symbol.encode()
         elif self._byte_level:
             data = bytes(BYTE_OF_CHARACTER[character] for character in symbol)
@@ -87,8 +90,6 @@ class Vocabulary:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
 
-    @cached_property
-    def _plain_backend(self) -> Tokenizer:
-        backend = Tokenizer.from_str(self.json)
-        backend.encode_special_tokens = True
-        return backend
+
+def _ids(backend: Tokenizer, texts: list[str], add_special: bool) -> list[list[int]]:
+    return [e.ids for e in backend.encode_batch_fast(texts, add_special_tokens=add_special)]

@@ -38,8 +38,8 @@ ADVICE = {
 PARTS = {"system": "the system prompt", "developer": "the system prompt"}
 
 
-def advised(miss: Miss, messages: Sequence[Message]) -> Miss:
-    part = "the prompt"
+def advised(miss: Miss, messages: Sequence[Message], in_tools: bool) -> Miss:
+    part = "the list of tools" if in_tools else "the prompt"
     if miss.message_index is not None:
         role = messages[miss.message_index].role
         part = PARTS.get(role, f"the {role}'s message {miss.message_index}")

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from kvlens.app.conversation import Message
+from kvlens.app.conversation import Message, Tool
 from kvlens.app.insight.layout import Layout
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.alignment import Run, TokenArray, matching_runs, shared_length
@@ -37,10 +37,16 @@ class Comparison:
 
 class Diagnosis:
     def __init__(
-        self, vocabulary: Vocabulary, prompt: TokenArray, messages: Sequence[Message], miss: Miss
+        self,
+        vocabulary: Vocabulary,
+        prompt: TokenArray,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        miss: Miss,
     ) -> None:
         self._vocabulary, self._prompt, self._miss = vocabulary, prompt, miss
-        self._messages = messages
+        self._messages, self._tools = messages, tools
+        self.in_tools = False  # whether that is where it diverged
 
     def refined(self, trail: Trail, namespace: Namespace) -> Miss:
         """The miss as `diverged`, if it is `new` and there is such a prompt."""
@@ -54,7 +60,7 @@ class Diagnosis:
 
     @cached_property
     def _layout(self) -> Layout:
-        return Layout(self._vocabulary, self._prompt, self._messages)
+        return Layout(self._vocabulary, self._prompt, self._messages, self._tools)
 
     def _compare(self, known: TokenArray, prompt_length: int) -> Comparison | None:
         hit, position = self._miss.position, shared_length(self._prompt, known)
@@ -128,7 +134,7 @@ class Diagnosis:
 
     def _describe(self, found: Comparison) -> Miss:
         position, run, data = found.position, found.runs[0], self._vocabulary.data
-        message = self._layout.message_at(position)
+        message, self.in_tools = self._layout.message_at(position), position in self._layout.tools
         # After a reordering, one side may have nothing before the first run.
         least = position + CONTEXT_TOKENS * (found.cause == "reordered")
         theirs = found.known[position : max(run.known_start, least)].tolist()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvlens.app.conversation import Message
+from kvlens.app.conversation import Message, Tool
 from kvlens.app.insight.advice import advised
 from kvlens.app.insight.diagnosis import Diagnosis
 from kvlens.app.insight.history import History, Record, Status
@@ -33,11 +33,17 @@ class Traffic:
         self.capacity = Capacity(info.total_blocks, size, info.block_bytes, unit)
 
     def explain(
-        self, namespace: Namespace, prompt: TokenArray, messages: Sequence[Message], miss: Miss
+        self,
+        namespace: Namespace,
+        prompt: TokenArray,
+        messages: Sequence[Message],
+        miss: Miss,
+        tools: Sequence[Tool] = (),
     ) -> Miss:
         """Complete the engine's account of a miss. Changes nothing."""
-        diagnosis = Diagnosis(self._vocabulary, prompt, messages, miss)
-        return advised(diagnosis.refined(self.trail, namespace), messages)
+        diagnosis = Diagnosis(self._vocabulary, prompt, messages, tools, miss)
+        miss = diagnosis.refined(self.trail, namespace)
+        return advised(miss, messages, diagnosis.in_tools)
 
     def forget(self, namespace: Namespace | None, prefix: TokenArray = NO_TOKENS) -> None:
         """Text that is deleted from the cache leaves the history too. The counts stay."""
@@ -56,8 +62,9 @@ class Tracker:
         requests: list[Request],
         messages: Sequence[Message],
         arrived_at: float,
+        tools: Sequence[Tool] = (),
     ) -> None:
-        self._traffic, self._record, self._messages = traffic, record, messages
+        self._traffic, self._record, self._messages, self._tools = traffic, record, messages, tools
         self._arrived_at, choices = arrived_at, len(requests) // len(record.prompts)
         self._unfinished = {r.id: (index // choices, r) for index, r in enumerate(requests)}
         self._replies: dict[int, list[int]] = {request.id: [] for request in requests}
@@ -111,7 +118,9 @@ class Tracker:
         prompt, tokens = record.prompts[index], np.array(request.prompt, np.int32)
         prompt.cached_tokens = prefill.cached_tokens
         if miss is not None:
-            prompt.miss = miss = traffic.explain(record.namespace, tokens, self._messages, miss)
+            prompt.miss = miss = traffic.explain(
+                record.namespace, tokens, self._messages, miss, self._tools
+            )
             if miss.message_index is not None:
                 prompt.role = self._messages[miss.message_index].role
             worst = record.prompts[record.worst].miss

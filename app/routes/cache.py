@@ -106,7 +106,7 @@ async def look_up(body: LookupBody, http: Request) -> Response:
     if found.miss:
         prompt = np.array(tokens, np.int32)
         found.miss = service.traffic.explain(
-            call.namespace, prompt, body.messages or (), found.miss
+            call.namespace, prompt, body.messages or (), found.miss, body.tools
         )
     size = service.config.block_size
     texts = service.vocabulary.texts(tokens[at : at + size] for at in range(0, len(tokens), size))

@@ -6,6 +6,7 @@ from kvlens.app.prompts import Prompt
 from kvlens.app.responses import Json
 from kvlens.app.schemas import CompletionBody
 from kvlens.app.service import Call
+from kvlens.app.structured.replies import Reply
 from kvlens.engine.request import Update
 
 router = APIRouter(tags=["Inference"])
@@ -15,8 +16,10 @@ class Completion(Generation):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, call: Call, body: CompletionBody, prompts: list[Prompt]) -> None:
-        super().__init__(call, body, prompts)
+    def __init__(
+        self, call: Call, body: CompletionBody, prompts: list[Prompt], reply: Reply
+    ) -> None:
+        super().__init__(call, body, prompts, reply)
         self._echo = body.echo
         self._logprobs = [
             CompletionLogprobs(self.vocabulary, body.logprobs, body.skip_special_tokens)
@@ -41,4 +44,6 @@ class Completion(Generation):
 async def create_completion(body: CompletionBody, http: Request) -> Response:
     """Continue a prompt, or score it with `echo` and `logprobs`."""
     call = Call(http, body)
-    return await Completion(call, body, await call.service.prompter.prompts(body)).respond()
+    prompts = await call.service.prompter.prompts(body)
+    reply = await call.service.prompter.replies.for_completion(body)
+    return await Completion(call, body, prompts, reply).respond()
