@@ -88,6 +88,11 @@ main.add_command(cache)
     default=0.25,
     type=click.FloatRange(0, 0.5),
 )
+@flag(
+    "--stall-timeout",
+    "Seconds with no progress before /health fails; by default 30, or more if steps are slow.",
+    type=click.FloatRange(0, min_open=True),
+)
 @flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)
 @flag("--speculator", "auto, off, ngram, or an EAGLE-3 head: a Hugging Face id or a folder.")
 @flag(

@@ -14,6 +14,7 @@ import msgspec
 
 from kvlens.app import limits
 from kvlens.app.errors import ApiError
+from kvlens.app.progress import Progress
 from kvlens.cache.events import Event
 from kvlens.cache.hashing import Namespace
 from kvlens.engine import messages
@@ -61,7 +62,7 @@ class EngineClient:
         self._inboxes: dict[int, Inbox] = {}  # by unfinished request
         self._answers: deque[asyncio.Future[msgspec.Raw | None]] = deque()
 
-    async def connect(self, tokenizer_json: str) -> None:
+    async def connect(self, tokenizer_json: str, stall_timeout: float | None) -> None:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
         self._writer.write(messages.frame(messages.Start(tokenizer_json)))
         try:
@@ -73,6 +74,7 @@ class EngineClient:
         if isinstance(reply, messages.Refused):
             raise ConfigError(reply.reason)
         self.info, self.alive = reply.info, True
+        self._progress = Progress(self.info.step_seconds, stall_timeout)
 
     async def listen(self) -> None:
         """Deliver reports until the engine is gone, then fail whoever is still waiting."""
@@ -101,6 +103,14 @@ class EngineClient:
         if sequences and len(self._inboxes) + sequences > limits.SEQUENCES_IN_FLIGHT:
             raise ApiError("The queue is full.", status=429, headers={"Retry-After": "1"})
 
+    def check_progress(self) -> None:
+        """It never waits. An idle engine is sent a ping, so that a later check can tell."""
+        self.check_room()
+        if seconds := self._progress.stalled_seconds:
+            raise ApiError(f"The engine has made no progress for {seconds:.0f} s.", status=503)
+        if not (self._inboxes or self._answers):
+            self._send_query(messages.Ping())
+
     async def generate(
         self, requests: list[Request], observe: Callable[[Update], None]
     ) -> AsyncGenerator[list[Update], None]:
@@ -110,6 +120,7 @@ class EngineClient:
         try:
             self._inboxes.update((request.id, inbox) for request in requests)
             self.tell(messages.Submit(requests))
+            self._progress.expect()
             while unfinished:
                 await inbox.arrived.wait()
                 updates, inbox.updates = list(inbox.updates.values()), {}
@@ -131,13 +142,16 @@ class EngineClient:
 
     async def ask(self, query: messages.Query, answer_type: Any) -> Any:
         self.check_room()
-        self.tell(query)
-        future: asyncio.Future[msgspec.Raw | None] = asyncio.get_running_loop().create_future()
-        self._answers.append(future)
-        answer = await future
+        answer = await self._send_query(query)
         if answer is None:
             raise ApiError("The engine has stopped.", status=503)
         return msgspec.msgpack.decode(answer, type=answer_type)
+
+    def _send_query(self, query: messages.Query) -> asyncio.Future[msgspec.Raw | None]:
+        self.tell(query)
+        self._progress.expect()
+        self._answers.append(asyncio.get_running_loop().create_future())
+        return self._answers[-1]
 
     def _deliver(self, report: messages.Report) -> None:
         self.counters = report.counters
@@ -151,6 +165,7 @@ class EngineClient:
         for answer in report.answers:
             if not (future := self._answers.popleft()).done():
                 future.set_result(answer)
+        self._progress.note_report(more_due=bool(self._inboxes or self._answers))
 
     async def _receive(self) -> bytes:
         (size,) = messages.HEADER.unpack(await self._reader.readexactly(messages.HEADER.size))

@@ -1,6 +1,7 @@
 """The stated limits on a request. docs/api.md lists them."""
 
 BODY_BYTES = 32 << 20
+NESTING = 100  # of a body's arrays and objects
 CHOICES = 128  # n
 SEQUENCES = 2048  # prompts times choices
 SEQUENCES_IN_FLIGHT = 16384  # running or queued, over all requests

@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 
+import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from kvlens.app.settings import Settings, is_loopback
 from kvlens.app.tenants import Caller
 
 OPEN_PATHS = re.compile(r"/(health|metrics|static/[\w./-]+)?")  # every other route needs a key
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 CALLER, REQUEST_ID = "kvlens.caller", "kvlens.request_id"  # keys of the scope
 
 
@@ -84,10 +86,7 @@ class Connection:
                 return
             body += message.get("body", b"")
             more = message.get("more_body", False)
-        if max(len(body), declared) > limits.BODY_BYTES:
-            error = ApiError(
-                f"The body is over the limit of {limits.BODY_BYTES} bytes.", status=413
-            )
+        if error := _past_a_limit(body, declared):
             await error.response()(scope, receive, send)
             return
 
@@ -104,3 +103,21 @@ class Connection:
         await asyncio.wait([route])
         if not route.cancelled():
             route.result()
+
+
+def _past_a_limit(body: bytearray, declared: int) -> ApiError | None:
+    if max(len(body), declared) > limits.BODY_BYTES:
+        return ApiError(f"The body is over the limit of {limits.BODY_BYTES} bytes.", status=413)
+    if body.count(b"[") + body.count(b"{") > limits.NESTING and _nesting(body) > limits.NESTING:
+        return ApiError(f"The body is nested deeper than the limit of {limits.NESTING} levels.")
+    return None
+
+
+def _nesting(body: bytearray) -> int:
+    """Of JSON, without parsing it."""
+    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(quotes | np.logical_xor.accumulate(quotes))]
+    steps = (brackets & 2).view(np.int8) - 1  # that bit is set in [ and {, and not in ] and }
+    return int(steps.cumsum(dtype=np.int32).max(initial=0))

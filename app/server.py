@@ -44,7 +44,7 @@ from kvlens.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 10
+DRAIN_SECONDS, LAST_WORD_SECONDS = 10, 2
 
 
 class Server(uvicorn.Server):
@@ -63,9 +63,16 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Requests that outlast the wait get an error; uvicorn would only cut them off.
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._service.engine.stop)
+        loop = asyncio.get_running_loop()
+        loop.call_later(DRAIN_SECONDS, self._service.engine.stop)
+        loop.call_later(DRAIN_SECONDS + LAST_WORD_SECONDS, self._hang_up)
         self._service.feed.close()
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """On clients that neither finish sending nor read their answer."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def create_app(service: Service, settings: Settings) -> ASGIApp:
@@ -91,7 +98,7 @@ async def serve(
     vocabulary = Vocabulary(Path(config.model_folder))
     log_unused_sampling(Path(config.model_folder))
     template = ChatTemplate(vocabulary, settings.chat_template)
-    await engine.connect(vocabulary.json)
+    await engine.connect(vocabulary.json, settings.stall_timeout)
     prompter = Prompter(vocabulary, template, engine.info)
     seen = Traffic(vocabulary, config, engine.info)
     metrics = Metrics(engine, seen.ledger.server, name, config)

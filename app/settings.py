@@ -15,6 +15,7 @@ class Settings:
     chat_template: str | None
     no_auth: bool
     pin_quota: float
+    stall_timeout: float | None
     keys: Keys
 
     def __post_init__(self) -> None:

@@ -94,6 +94,7 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     if head:
         head.attach(blocks)
 
+    row_seconds = _lone_row_seconds(decoder, layers)
     info = EngineInfo(
         dtype=config.dtype,
         vocab_size=spec.vocab_size,
@@ -103,12 +104,15 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
         total_blocks=blocks,
         block_bytes=geometry.budget_bytes // blocks,
         checkpoint_blocks=-(-geometry.checkpoint_frames * blocks // geometry.total_frames),
+        step_seconds=max_rows * row_seconds,
         fingerprint=_fingerprint(folder, checkpoint, ops),
     )
     cache = PrefixCache(geometry, _reuse(config))
     scheduler = Scheduler(cache, max_sequences, max_rows)
     runner = Runner(decoder, cache, frames, hidden, Eagle(head, ops, hidden) if head else None)
-    return Engine(scheduler, runner, _speculator(config, scheduler, runner), info)
+    return Engine(
+        scheduler, runner, _speculator(config, scheduler, runner, Costs(row_seconds)), info
+    )
 
 
 def _groups(layout: Layout, hidden_token_bytes: int, head: Head | None) -> tuple[Group, ...]:
@@ -122,7 +126,9 @@ def _groups(layout: Layout, hidden_token_bytes: int, head: Head | None) -> tuple
     return (*groups, TokenGroup("draft", head.page_bytes)) if head else tuple(groups)
 
 
-def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> Speculator | None:
+def _speculator(
+    config: EngineConfig, scheduler: Scheduler, runner: Runner, costs: Costs
+) -> Speculator | None:
     if config.speculator == "off":
         return None
     proposers: list[Proposer] = [Ngrams(SURE_MATCH), runner.eagle] if runner.eagle else [Ngrams()]
@@ -130,16 +136,14 @@ def _speculator(config: EngineConfig, scheduler: Scheduler, runner: Runner) -> S
         proposers.insert(0, Forced())
     if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:
         proposers.append(CachedPath(scheduler.cache, runner.hidden))
-    return Speculator(
-        scheduler, proposers, Costs(_lone_row_seconds(runner)), config.num_speculative_tokens
-    )
+    return Speculator(scheduler, proposers, costs, config.num_speculative_tokens)
 
 
-def _lone_row_seconds(runner: Runner) -> float:
-    decoder, device = runner.decoder, runner.decoder.ops.device
+def _lone_row_seconds(decoder: Decoder, layers: frozenset[int]) -> float:
+    device = decoder.ops.device
 
     def step() -> None:
-        device.download(decoder.logits(_lone_row(decoder, runner.cached_layers))[:, :1])
+        device.download(decoder.logits(_lone_row(decoder, layers))[:, :1])
         device.fence()()
 
     return min(timeit.repeat(step, number=1, repeat=3))

@@ -39,6 +39,7 @@ class EngineInfo:
     total_blocks: int
     block_bytes: int
     checkpoint_blocks: int  # what saved windows and states take of the pool, at one length
+    step_seconds: float  # a full step should take less, unless contexts are very long
     fingerprint: str  # changes whenever output bits can
 
 

@@ -90,6 +90,10 @@ class ListPins(Message):
     pass
 
 
+class Ping(Message):
+    pass
+
+
 class Audit(Message):
     pass
 
@@ -100,7 +104,18 @@ class Clear(Message):
 
 
 # These are answered between steps, in order.
-Query = GetUsage | ListBlocks | FindBlock | FoldTree | MapPool | LookUp | ListPins | Audit | Clear
+Query = (
+    GetUsage
+    | ListBlocks
+    | FindBlock
+    | FoldTree
+    | MapPool
+    | LookUp
+    | ListPins
+    | Ping
+    | Audit
+    | Clear
+)
 Command = Submit | Abort | Unpin | Watch | Query
 
 

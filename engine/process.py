@@ -104,6 +104,8 @@ def answer(engine: "Engine", query: messages.Query) -> Any:
             return views.lookup(cache, namespace, tokens, resume_by, goes_on)
         case messages.ListPins():
             return {name: lease.served for name, lease in cache.pins.items()}
+        case messages.Ping():
+            return None
         case messages.Audit():
             return audit(cache)
         case messages.Clear(space, top_hash):

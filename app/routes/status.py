@@ -9,8 +9,8 @@ router = APIRouter(tags=["Server"])
 
 @router.get("/health")
 async def health(http: Request) -> Response:
-    """200 while the engine is running."""
-    Call(http).service.engine.check_room()
+    """200, unless the engine has stopped, or has work and makes no progress."""
+    Call(http).service.engine.check_progress()
     return json_response({"status": "ok"})
 
 

@@ -167,7 +167,7 @@ def test_too_long_has_openais_code(server):
     [
         (b'{"prompt": "Hi",}', JSON, "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', JSON, "not valid JSON"),
-        (b"[" * 100_000, JSON, "not valid JSON"),
+        (b"[" * 100_000, JSON, "nested deeper"),
         (b"[1]", JSON, "JSON object"),
         (b"", JSON, "JSON object"),
         (b'{"prompt": "Hi"}', {"Content-Type": "text/plain"}, "application/json"),

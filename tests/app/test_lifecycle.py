@@ -1,4 +1,4 @@
-"""Clients that hang up, an engine that dies, and signals."""
+"""Slow clients, an engine that stalls or dies, and signals."""
 
 import asyncio
 import contextlib
@@ -9,23 +9,25 @@ import httpx
 import pytest
 
 from kvlens.app.middleware import Connection
-from support.server import PATIENCE, byte_model, events, refusal, serving, wait_for
+from support.server import PATIENCE, answer, byte_model, events, refusal, serving, wait_for
 
-LONG = {"prompt": "Hi", "n": 128, "max_tokens": 1000, "ignore_eos": True}
 SHORT = {"prompt": "Hi", "max_tokens": 20, "ignore_eos": True, "return_token_ids": True}
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_aborts(server, stream):
+def unread_stream(server):
+    """A stream that has been generated, and is far more than the sockets between can hold."""
+    body = {"prompt": [1] * 500, "n": 64, "max_tokens": 4, "prompt_logprobs": 20, "stream": True}
     finished = server.metrics()["vllm:request_success_total"]
-    connection = server.begin("/v1/completions", LONG | {"stream": stream})
-    wait_for(server.sequences)
-    generated = server.metrics()["vllm:generation_tokens_total"]
-    connection.close()
-    wait_for(lambda: server.sequences() == 0)
-    after = server.metrics()
-    assert after["vllm:request_success_total"] - finished < 64
-    assert after["vllm:generation_tokens_total"] - generated < 64_000
+    connection = server.begin("/v1/completions", body | {"ignore_eos": True})
+    wait_for(lambda: server.metrics()["vllm:request_success_total"] == finished + 64)
+    return connection
+
+
+def test_a_slow_reader_stalls_nobody_and_loses_nothing(server):
+    with contextlib.closing(unread_stream(server)) as connection:
+        assert server.post("/v1/completions", **SHORT)["usage"]["completion_tokens"] == 20
+        text = connection.getresponse().read()
+    assert len(text) > 20 << 20 and text.count(b'"finish_reason":"length"') == 64
 
 
 def test_a_route_that_listens_for_a_hang_up_gets_the_body_only_once():
@@ -57,6 +59,21 @@ def test_a_dead_engine_fails_requests_and_ends_the_server():
         assert "Traceback" not in server.log
 
 
+def test_health_follows_the_engines_progress():
+    def status():
+        return server.http.get("/health").status_code
+
+    with serving(byte_model(), "--stall-timeout", "0.5") as server:
+        for requests in ([], [SHORT]):  # idle, and with work
+            wait_for(lambda: status() == 200)
+            with server.paused():
+                calls = [server.begin("/v1/completions", body) for body in requests]
+                wait_for(lambda: status() == 503)
+                assert "no progress" in refusal(server.http.get("/health"), 503)["message"]
+            assert [answer(call)[0] for call in calls] == [200] * len(calls)
+        wait_for(lambda: status() == 200)
+
+
 def test_sigterm_lets_requests_finish_and_ends_event_streams():
     def refuses_connections():
         try:
@@ -81,11 +98,18 @@ def test_sigterm_lets_requests_finish_and_ends_event_streams():
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_request_that_outlasts_the_shutdown_gets_an_error(number):
-    with serving(byte_model()) as server, server.paused():
+    with serving(byte_model()) as server, contextlib.ExitStack() as stack:
+        stack.callback(unread_stream(server).close)
+        stack.enter_context(server.paused())
+        stream = stack.enter_context(
+            server.http.stream("POST", "/v1/completions", json=SHORT | {"stream": True})
+        )
         with contextlib.closing(server.begin("/v1/completions", SHORT)) as connection:
             server.get("/health")  # a later connection, so the first has been read by now
             server.process.send_signal(number)
             reply = connection.getresponse()
             assert (reply.status, json.load(reply)["error"]["type"]) == (503, "server_error")
+        stream.read()
+        assert [event["error"]["type"] for event in events(stream)] == ["server_error"]
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log
