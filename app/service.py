@@ -147,4 +147,6 @@ class Call:
             prompts,
         )
         messages = body.messages or ()
-        return Tracker(self.service.traffic, record, requests, messages, self._arrived_at)
+        return Tracker(
+            self.service.traffic, record, requests, messages, self._arrived_at, body.tools
+        )

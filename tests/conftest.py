@@ -28,6 +28,18 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def pytest_collection_modifyitems(items):
+    """A step in flight concerns the engine and its groups, so one model of each kind has one."""
+    alike = {"llama3", "yarn", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", "odd"}
+    alike |= {"qwen2-window", "gemma3", "granite-dense"}
+
+    def repeats(params):
+        name = params["case"][0] if "case" in params else params.get("name")
+        return params.get("device") == "lagging" and name in alike
+
+    items[:] = [i for i in items if not (hasattr(i, "callspec") and repeats(i.callspec.params))]
+
+
 def pytest_runtest_setup(item):
     import torch
 

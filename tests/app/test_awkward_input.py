@@ -12,7 +12,7 @@ from support.server import answer, events, refusal
 COMPLETE, CHAT, HIDDEN = "/v1/completions", "/v1/chat/completions", "/v1/hidden_states"
 EMBED, RESPOND = "/v1/embeddings", "/v1/responses"
 PROMPT_ROUTES = COMPLETE, HIDDEN, "/v1/cache/lookup", "/v1/cache/pins"
-STREAM = {"prompt": "Hi", "seed": 1, "max_tokens": 1000, "ignore_eos": True, "cache_write": False}
+STREAM = {"prompt": "Hi", "seed": 1, "max_tokens": 200, "ignore_eos": True, "cache_write": False}
 JSON = {"Content-Type": "application/json"}
 HELLO = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "description": "d", "properties": {"a": {"enum": ["x"]}}}

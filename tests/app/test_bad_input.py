@@ -64,10 +64,10 @@ BAD_VALUES = {
         "max_completion_tokens": [-1],
         "chat_template": ["{{ 1 }}"],
         "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}, []],
-        "tools": [[{"type": "function", "function": {"name": "f"}}]],
+        "tools": [[{"type": "custom", "custom": {"name": "f"}}]],
         "tool_choice": ["required"],
-        "response_format": [{"type": "json_object"}],
-        "structured_outputs": [{"regex": "a"}],
+        "response_format": [{"type": "yaml"}],
+        "structured_outputs": [{"regex": "("}],
         "echo": [True],
     },
     HIDDEN: {
@@ -107,7 +107,7 @@ CASES = [
     (CHAT, said(None), "messages[0].content"),
     (CHAT, said(SURROGATE), "messages[0].content"),
     (CHAT, said([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content"),
-    (CHAT, said(None, "assistant", tool_calls=[{"id": "1"}]), "tool_calls"),
+    (CHAT, said(None, "assistant", tool_calls=[{"id": "1"}]), "messages[0].tool_calls"),
     (CHAT, said("a" * MAX_TOKENS), "messages"),
     (CHAT, {"chat_template_kwargs": {"opening": SURROGATE}}, "messages"),
     (
