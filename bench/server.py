@@ -81,7 +81,7 @@ def main() -> None:
             with start() as server:
                 beyond = f"{overhead_mib(server):.0f} MiB beyond weights and pool"
                 print(f"- {which} start: {server.start_seconds:.1f} s, {beyond}")
-        with start() as server:
+        with start("--speculator", "off") as server:  # or a repeat would follow the cache
             time_features(server)
             print(f"\n- After all that: {overhead_mib(server):.0f} MiB beyond weights and pool")
 
