@@ -20,6 +20,8 @@ import openai
 import safetensors.numpy
 from tqdm import tqdm
 
+FIELDS = {"prompt", "messages", "tools", "chat_template_kwargs"}  # of a line; others are ignored
+
 url = os.getenv("KVLENS_URL", "http://127.0.0.1:8000").rstrip("/").removesuffix("/v1")
 # This client waits and retries when the queue is full or a connection drops.
 client = openai.OpenAI(base_url=f"{url}/v1", api_key=os.getenv("KVLENS_API_KEY") or "none")
@@ -58,13 +60,13 @@ def read_prompts(path):
             continue
         try:
             row = json.loads(line.decode())
-            fields = row.keys() & {"prompt", "messages"} if isinstance(row, dict) else ()
+            fields = row.keys() & FIELDS if isinstance(row, dict) else ()
             prompts[number] = {name: row[name] for name in fields if row[name] is not None}
             # Python parses NaN and lone surrogates, which no request can carry.
             json.dumps(prompts[number], ensure_ascii=False, allow_nan=False).encode()
         except ValueError as error:
             sys.exit(f"{path}, line {number}: not JSON in UTF-8: {getattr(error, 'msg', error)}.")
-        if len(prompts[number]) != 1:
+        if ("prompt" in prompts[number]) == ("messages" in prompts[number]):
             sys.exit(f'{path}, line {number}: give an object with either "prompt" or "messages".')
     return prompts or sys.exit(f"{path} has no prompts.")
 
