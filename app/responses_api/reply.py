@@ -76,23 +76,31 @@ class Reply:
         for choice in chunk["choices"]:
             delta = choice.get("delta") or choice.get("message") or {}
             self._logprobs += choice["logprobs"]["content"] if choice["logprobs"] else ()
-            if delta.get("reasoning"):
-                if not self._is_open(Reasoning):
-                    yield from self._open(Reasoning(len(self._items)))
-                yield self._items[-1].add(delta["reasoning"])
-            if delta.get("content"):
-                if not self._is_open(Message):
-                    yield from self._open(Message(len(self._items), self._logprobs))
-                yield self._items[-1].add(delta["content"])
-            for call in delta.get("tool_calls") or ():
-                function = call["function"]
-                if "id" in call:
-                    item = FunctionCall(len(self._items), call["id"], function["name"])
-                    yield from self._open(item)
-                if function.get("arguments"):
-                    yield self._items[-1].add(function["arguments"])
+            yield from self._add(delta)
             if choice["finish_reason"]:
                 yield from self._finish(choice["finish_reason"])
+
+    def _add(self, delta: Json) -> Iterator[Json]:
+        calls = delta.get("tool_calls", [])
+        if calls and "id" not in calls[0]:  # the rest of the open call, which any text follows
+            yield from self._add_arguments(calls[0])
+            calls = calls[1:]
+        if delta.get("reasoning"):
+            if not self._is_open(Reasoning):
+                yield from self._open(Reasoning(len(self._items)))
+            yield self._items[-1].add(delta["reasoning"])
+        if delta.get("content"):
+            if not self._is_open(Message):
+                yield from self._open(Message(len(self._items), self._logprobs))
+            yield self._items[-1].add(delta["content"])
+        for call in calls:
+            name = call["function"]["name"]
+            yield from self._open(FunctionCall(len(self._items), call["id"], name))
+            yield from self._add_arguments(call)
+
+    def _add_arguments(self, call: Json) -> Iterator[Json]:
+        if arguments := call["function"]["arguments"]:
+            yield self._items[-1].add(arguments)
 
     def _is_open(self, kind: type[OutputItem]) -> bool:
         return bool(self._items) and isinstance(self._items[-1], kind)

@@ -12,6 +12,7 @@ from kvlens.app.responses import EventStream
 from kvlens.app.responses_api.reply import Reply
 from kvlens.app.responses_api.schemas import ResponsesBody
 from kvlens.app.responses_api.to_chat import chat_body
+from support.families import family, tool
 from support.responses import final_response, named_events, text_of
 
 ENGINE = SimpleNamespace(info=SimpleNamespace(fingerprint="fp_0"))
@@ -80,6 +81,18 @@ def test_reasoning_text_and_calls_are_items_and_go_back_as_one_message():
     assert (message.thought, message.text) == ("Hmm.", "I will.")
     calls = [(made.id, made.function.name, made.function.arguments) for made in message.tool_calls]
     assert calls == [("call_0", "paint", '{"a": 1}'), ("call_1", "mix", "{}")]
+
+
+@pytest.mark.parametrize("step", [1, 2, 5, 11, 1000])
+def test_a_models_reply_however_its_tokens_are_batched(step):
+    asked = family("qwen").ask(tools=[tool("mix", {"a": {"type": "integer"}})])
+    made = '<tool_call>\n{"name": "mix", "arguments": {"a": 1}}\n</tool_call>'
+    deltas = asked.deltas(f"<think>\nHm.\n</think>\n\nSo.\n{made}\n{made}Done.", step)
+    text = text_of_stream(*(chunk(**delta) for delta in deltas), chunk("tool_calls"))
+    output = final_response(named_events(text))["output"]
+    (message,) = chat_body(ResponsesBody.model_validate({"input": output})).messages
+    assert (message.thought, "".join(message.text.split())) == ("Hm.", "So.Done.")
+    assert [made.function.arguments for made in message.tool_calls] == ['{"a": 1}'] * 2
 
 
 def test_cut_short_while_reasoning():
