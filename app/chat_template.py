@@ -34,6 +34,7 @@ class ChatTemplate:
         self.can = can = find_abilities(self._source or "", self._trial)
         # Qwen's <tool_call> and <think> shape a chat, yet are not special.
         markers = {*marker_names(can.calls, can.reasoning), *MARKER.findall(GENERIC_RESULT)}
+        markers |= {THINK.opener, THINK.closer}
         added = set(vocabulary.added.values())
         self._tokens = added & markers.union(MARKER.findall(self._source or ""))
         self._tokens.update(vocabulary.special.values())

@@ -31,6 +31,7 @@ class Abilities:
     thinking_switch: bool
     developer: bool
     system: bool
+    system_alone: bool
     system_in_last_turn: bool  # Mistral's: it is lost unless a user's message is last
     later_system: bool
     names: bool
@@ -54,6 +55,7 @@ def find_abilities(source: str, render: Render) -> Abilities:
         thinking_switch="enable_thinking" in source,
         developer=shows(system | {"role": "developer"}, user) and "developer" in source,
         system=shows(system, user),
+        system_alone=shows(system),
         system_in_last_turn=shows(system, user) and not shows(system, user, reply),
         later_system=shows(user, reply, system, user),
         names=shows(user | {"name": WITNESS}),

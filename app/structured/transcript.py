@@ -163,7 +163,7 @@ class Transcript:
             return rest
         text = "\n\n".join(turn["content"] for turn in leading)
         users = [at for at, turn in enumerate(rest) if turn["role"] == "user"]
-        if not can.system:
+        if not (can.system if rest else can.system_alone):
             return [_recast(text), *rest]
         if can.system_in_last_turn and len(rest) - 1 not in users:
             at = max(users, default=0)  # where the template put it before the reply

@@ -238,6 +238,11 @@ def test_nothing_is_left_out_of_the_prompt(name):
         assert text.count(part) == 1
 
 
+@every_family
+def test_a_system_message_alone_is_shown(name):
+    assert "S-one" in family(name).ask([{"role": "system", "content": "S-one"}]).text
+
+
 def test_the_generic_form():
     messages = [
         user("Hi"),
