@@ -85,9 +85,10 @@ def enforceable(schema: Json, param: str, closed: bool, lenient: bool) -> Json:
     for node in nodes:
         for base in ("$schema", "$id"):  # either would have llguidance look outside the schema
             node.pop(base, None)
-        if len(node.get("properties", ())) > limits.SCHEMA_PROPERTIES:
-            raise refusal(param, f"An object may have {limits.SCHEMA_PROPERTIES} properties")
-        if closed and "properties" in node and {*node.get("required", ())} <= {*node["properties"]}:
+        listed, required = {*node.get("properties", ())}, {*node.get("required", ())}
+        if len(listed - required) > (most := limits.OPTIONAL_PROPERTIES):
+            raise refusal(param, f"An object may have {most} optional properties")
+        if closed and "properties" in node and required <= listed:
             node.setdefault("additionalProperties", False)
         if lenient and BEYOND_REGULAR.search(node.get("pattern", "")):
             del node["pattern"]

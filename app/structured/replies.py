@@ -16,6 +16,7 @@ from kvlens.app.structured.markers import Markers
 from kvlens.app.structured.parser import ReplySyntax
 from kvlens.app.structured.plan import ReplyPlan, Start, chosen_tools
 from kvlens.app.structured.reply_grammar import ReplyGrammar, as_grammar
+from kvlens.app.structured.trial import BYTES, Trials
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.engine.grammar import Grammars
 
@@ -34,6 +35,7 @@ class Reply:
 class Replies:
     def __init__(self, vocabulary: Vocabulary, can: Abilities, vocab_size: int) -> None:
         self._can, self._grammars = can, Grammars(vocabulary.json, vocab_size)
+        self._trials, self._tokenizer_json = Trials(), vocabulary.json
         self._markers = Markers(vocabulary, marker_names(can.calls, can.reasoning))
 
     async def for_completion(self, body: GenerationBody) -> Reply:
@@ -58,6 +60,8 @@ class Replies:
         bare_calls = can.calls is LLAMA and bool(allowed)
         form = text_form(body.response_format, body.structured_outputs, bare_calls)
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedTool)
+        # Made to call, a model that never learnt the form goes on calling until max_tokens.
+        several &= can.tools or not required
         plan = ReplyPlan(
             formed=form is not None,
             calls=can.calls,
@@ -82,9 +86,18 @@ class Replies:
                 reason = "a format or a required call, which decides where the reply ends"
                 raise ApiError(f"{name} cannot be used with {reason}.", name)
         grammar = ReplyGrammar(plan, form, self._markers)
+        param = form.param if form else "tools"
+        if grammar.forms and not self._compiles_quickly(grammar.forms):
+            raise refusal(param, f"It takes over {limits.GRAMMAR_SECONDS} s to compile")
         if error := self._grammars.check(grammar.text):
             for part in grammar.forms:
                 if own := self._grammars.check(as_grammar("start: @form0", [part])):
                     raise refusal(part.param, f"It cannot be enforced: {own}")
-            raise refusal(form.param if form else "tools", f"It cannot be enforced: {error}")
+            raise refusal(param, f"It cannot be enforced: {error}")
         return grammar.text
+
+    def _compiles_quickly(self, forms: list[Form]) -> bool:
+        options = " | ".join(f"@form{at}" for at in range(len(forms)))
+        names_tokens = any("<" in form.grammar.get("lark_grammar", "") for form in forms)
+        tokenizer = self._tokenizer_json if names_tokens else BYTES
+        return self._trials.compiles_quickly(as_grammar(f"start: {options}", forms), tokenizer)

@@ -8,7 +8,7 @@ import pytest
 
 from kvlens.app import limits
 from support.families import add_delta, calls_of, tool
-from support.server import END, events, refusal
+from support.server import events, refusal
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "max_tokens": 250}
@@ -70,6 +70,7 @@ def test_json(server, body, schema):
     [
         ({"regex": r"\d{3}/é"}, "[0-9]{3}/é"),
         ({"choice": ["yes", 'n"o', "<|end|>"]}, r'yes|n"o|<\|end\|>'),
+        ({"grammar": 'start: "a" <|start|> "b"'}, "ab"),
         ({"grammar": 'start: "a" B\nB: /[bc]{2}/'}, "a[bc]{2}"),
         ({"grammar": '\ufeffroot ::= "a" b\r\n\r\nb ::= [bc] [bc]\r\n'}, "a[bc]{2}"),
         ({"json": {"const": [1, 2]}, "disable_any_whitespace": True}, r"\[1,2]"),
@@ -81,6 +82,14 @@ def test_vllms_forms_on_both_routes(server, outputs, pattern):
     assert re.fullmatch(pattern, content(server, **body))
     for choice in server.complete(["a", "b"], n=2, **body)["choices"]:
         assert re.fullmatch(pattern, choice["text"])
+
+
+def test_as_many_optional_properties_as_are_allowed(server):
+    names = map(str, range(limits.OPTIONAL_PROPERTIES))
+    schema = {"type": "object", "properties": {name: {"type": "null"} for name in names}}
+    body = with_schema(schema | {"additionalProperties": False})
+    body["logit_bias"] = {ord('"'): 20, ord("}"): 10}
+    assert list(json.loads(content(server, **body)).values()) == [None]
 
 
 def test_a_stop_string_or_max_tokens_cuts_a_format(server):
@@ -111,7 +120,7 @@ BAD_SCHEMAS = [
     (chain(3000), "levels in all"),
     ({"enum": [0] * limits.SCHEMA_VALUES}, "values in all"),
     ({"title": "a" * limits.SCHEMA_BYTES}, "bytes in all"),
-    ({"properties": dict.fromkeys(range(limits.SCHEMA_PROPERTIES + 1), True)}, "properties"),
+    ({"properties": dict.fromkeys(range(limits.OPTIONAL_PROPERTIES + 1), True)}, "properties"),
 ]
 
 
@@ -141,6 +150,7 @@ RULES = "start: A0\n" + "".join(f'A{n}: "a" A{n + 1}\n' for n in range(5000))
 BAD_FIELDS = [
     (outputs(regex="("), "structured_outputs.regex"),
     (outputs(regex="a" * (limits.GRAMMAR_CHARACTERS + 1)), "structured_outputs.regex"),
+    (outputs(regex="a?" * 60000), "structured_outputs.regex"),  # it would compile for minutes
     (outputs(choice=[]), "structured_outputs.choice"),
     (outputs(json="{"), "structured_outputs.json"),
     (outputs(json={}, whitespace_pattern="("), "structured_outputs.json"),
@@ -182,7 +192,7 @@ def test_a_forced_call_follows_what_can_be_enforced_of_a_loose_schema(server):
 
 @pytest.mark.parametrize("choice", ["required", tool("weather")])
 def test_calls_whole_and_streamed(server, choice):
-    body = HI | {"tools": TOOLS, "tool_choice": choice, "n": 3, "logit_bias": {END: 2}}
+    body = HI | {"tools": TOOLS, "tool_choice": choice, "n": 3}
     whole = server.post(CHAT, **body)["choices"]
     messages, reasons = [{}, {}, {}], {}
     for chunk in events(server.http.post(CHAT, json=body | {"stream": True})):

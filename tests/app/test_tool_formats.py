@@ -18,6 +18,7 @@ CITY = r'{"city": "Zürich \"}\\ </tool_call' + '\0>"}'
 FIRST, SECOND = ("weather", CITY.replace("\0", "")), ("weather_now", "{}")
 FORMAT = {"type": "json_object"}
 PARALLEL = [name for name in FAMILIES if name not in ("llama", "harmony")]
+GENERIC = ["plain", "gemma"]
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -72,7 +73,8 @@ def preface(name, text):
 def test_a_call_is_read_and_comes_back_as_the_same_tokens(name, choice):
     start = [{"role": "system", "content": "Be brief."}, user("Hi")]
     asked = family(name).ask(start, tools=TOOLS, tool_choice=choice)
-    calls = [("weather", CITY), SECOND] if name in PARALLEL else [("weather", CITY)]
+    several = name in PARALLEL and (choice == "auto" or name not in GENERIC)
+    calls = [("weather", CITY), SECOND][: 1 + several]
     before = preface(name, "Let me see.") if choice == "auto" else ""
     text = thought(name, "Hm.\n\nYes.") + before + written(name, asked, *calls)
     assert asked.allows(text)
@@ -125,8 +127,9 @@ def test_what_each_choice_allows(name):
     assert allowed(tools=STRICT) == texts | calls
     assert allowed(tools=STRICT, parallel_tool_calls=False) == texts | {"first", "second"}
     assert allowed(tool_choice="none") == texts
-    assert allowed(tool_choice="required") == calls
-    assert allowed(tool_choice="required", response_format=FORMAT) == calls
+    forced = calls - {"both"} if name in GENERIC else calls
+    assert allowed(tool_choice="required") == forced
+    assert allowed(tool_choice="required", response_format=FORMAT) == forced
     assert allowed(tool_choice=named("weather")) == {"first"}
     assert allowed(tool_choice=subset("auto")) == texts | {"second"}
     assert allowed(tool_choice=subset("required")) == {"second"}
