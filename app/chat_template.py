@@ -26,23 +26,23 @@ from kvlens.errors import ConfigError
 class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary, override: str | None) -> None:
         self._vocabulary, self._apply = vocabulary, vocabulary.pretrained.apply_chat_template
-        self._source = _models_own(vocabulary) if override is None else _read_template(override)
+        self.source = _models_own(vocabulary) if override is None else _read_template(override)
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         # Goes inside a marker's name in a caller's text, to tell it from the template's.
         self._mark = secrets.token_hex(16)
         self._try_out()
-        self.can = can = find_abilities(self._source or "", self._trial)
+        self.can = can = find_abilities(self.source or "", self._trial)
         # Qwen's <tool_call> and <think> shape a chat, yet are not special.
         markers = {*marker_names(can.calls, can.reasoning), *MARKER.findall(GENERIC_RESULT)}
         markers |= {THINK.opener, THINK.closer}
         added = set(vocabulary.added.values())
-        self._tokens = added & markers.union(MARKER.findall(self._source or ""))
+        self._tokens = added & markers.union(MARKER.findall(self.source or ""))
         self._tokens.update(vocabulary.special.values())
         self._token, self._marker = _any_of(self._tokens), _any_of(self._tokens | markers)
 
     def render(self, body: PromptBody, messages_only: bool = False) -> str:
         """Text for `encode`."""
-        if self._source is None:
+        if self.source is None:
             advice = "Use /v1/completions, or start the server with --chat-template."
             raise ApiError(f"This model has no chat template. {advice}", "messages")
         if reserved := self._reserved.intersection(body.chat_template_kwargs):
@@ -69,7 +69,7 @@ class ChatTemplate:
             text: str = self._apply(
                 chat.messages,
                 tools=chat.tools,
-                chat_template=self._source,
+                chat_template=self.source,
                 tokenize=False,
                 add_generation_prompt=body.add_generation_prompt is not False
                 and not (body.continue_final_message or messages_only),
@@ -140,20 +140,20 @@ class ChatTemplate:
         return value
 
     def _trial(self, messages: list[Json], tools: list[Json] | None) -> str:
-        if self._source is None:
+        if self.source is None:
             return ""
         try:
-            return str(self._apply(messages, tools, chat_template=self._source, tokenize=False))
+            return str(self._apply(messages, tools, chat_template=self.source, tokenize=False))
         except Exception:
             return ""
 
     def _try_out(self) -> None:
         """Almost any text is valid Jinja, so the wrong file would go unnoticed."""
-        if self._source is None:
+        if self.source is None:
             return
         messages = [{"role": "user", "content": self._mark}]
         try:
-            text = self._apply(messages, chat_template=self._source, tokenize=False)
+            text = self._apply(messages, chat_template=self.source, tokenize=False)
         except TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template has an error on line {error.lineno}: {error}"

@@ -26,7 +26,7 @@ class Prompt:
 
 class Prompter:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, info: EngineInfo) -> None:
-        self._vocabulary, self._template, self._info = vocabulary, template, info
+        self._vocabulary, self.template, self._info = vocabulary, template, info
         self.replies = Replies(vocabulary, template.can, info.vocab_size)
 
     async def prompts(self, body: PromptBody) -> list[Prompt]:
@@ -82,15 +82,15 @@ class Prompter:
             )
 
     def _chat(self, body: PromptBody, refuse_long: bool) -> Prompt:
-        text = self._template.render(body)
+        text = self.template.render(body)
         if refuse_long:
             self._check_characters(text, body)
-        tokens = self._template.encode(text, bool(body.add_special_tokens))
-        prompt = replace(self._checked(tokens, None, body), start=self._template.start(text, body))
+        tokens = self.template.encode(text, bool(body.add_special_tokens))
+        prompt = replace(self._checked(tokens, None, body), start=self.template.start(text, body))
         if not self._info.checkpoint_blocks:
             return prompt
-        shared = common_length(text, self._template.render(body, messages_only=True))
-        ending = self._template.encode(text[shared:], False)
+        shared = common_length(text, self.template.render(body, messages_only=True))
+        ending = self.template.encode(text[shared:], False)
         return replace(prompt, generation_tokens=len(ending))
 
     def _checked(self, tokens: list[int], text: str | None, body: PromptBody) -> Prompt:

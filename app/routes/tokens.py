@@ -46,6 +46,6 @@ async def tokenizer_info(http: Request) -> Response:
             "tokenizer_class": type(tokenizer).__name__,
             **special,
             "model_max_length": service.engine.info.max_tokens,
-            "chat_template": service.prompter._template._source,
+            "chat_template": service.prompter.template.source,
         }
     )

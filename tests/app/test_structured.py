@@ -243,3 +243,5 @@ def test_reordered_tools_are_explained(salted):
     expected = salted.post("/v1/cache/lookup", **body)["miss"]
     assert (expected["reason"], expected["cause"]) == ("diverged", "reordered")
     assert expected["advice"].startswith("The list of tools has")
+    id = salted.post(CHAT, **body)["id"]
+    assert salted.get(f"/v1/cache/requests/{id}")["miss"] == expected

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from kvlens.app.errors import ApiError
+from kvlens.app.insight.layout import Layout
+from kvlens.app.schemas import ChatBody
 from kvlens.app.structured.markers import MarkerReader
 from support.families import FAMILIES, QWEN, QWEN_TOKENS, Family, call, calls_of, family, tool
 from support.server import END, TEMPLATE
@@ -401,3 +403,20 @@ def test_reasoning_effort():
             family(name).ask(
                 reasoning_effort=effort, chat_template_kwargs={"enable_thinking": True}
             )
+
+
+@every_family
+def test_tools_calls_and_results_are_the_callers_own_tokens(name):
+    calls = [call("1", "weather", '{"city":"Bern"}'), call("2", *SECOND)]
+    messages = [user("Hi"), {"role": "assistant", "tool_calls": calls}]
+    messages += result("2", "Later"), result("1", 'It is\n"sunny"')
+    asked, body = family(name).ask(messages, tools=TOOLS), ChatBody(messages=messages, tools=TOOLS)
+    vocabulary = family(name).vocabulary
+    layout = Layout(vocabulary, np.array(asked.tokens, np.int32), body.messages, body.tools)
+    own = vocabulary.decode(
+        [t for at, t in enumerate(asked.tokens) if layout.own_tokens(at, at + 1)]
+    )
+    for part in ("Does weather.", "Does weather_now.", '{"city": "Bern"}', "sunny", "Later"):
+        assert part in own
+    assert "assistant" not in own
+    assert "weather_now" in vocabulary.decode(asked.tokens[layout.tools.start : layout.tools.stop])
