@@ -34,9 +34,9 @@ class ChatTemplate:
         self.can = can = find_abilities(self.source or "", self._trial)
         # Qwen's <tool_call> and <think> shape a chat, yet are not special.
         markers = {*marker_names(can.calls, can.reasoning), *MARKER.findall(GENERIC_RESULT)}
-        markers |= {THINK.opener, THINK.closer}
         added = set(vocabulary.added.values())
-        self._tokens = added & markers.union(MARKER.findall(self.source or ""))
+        named = {*MARKER.findall(self.source or ""), THINK.opener, THINK.closer}
+        self._tokens = added & (markers | named)
         self._tokens.update(vocabulary.special.values())
         self._token, self._marker = _any_of(self._tokens), _any_of(self._tokens | markers)
 
