@@ -126,6 +126,8 @@ class EngineClient:
                 updates, inbox.updates = list(inbox.updates.values()), {}
                 inbox.arrived.clear()
                 for update in updates:
+                    if update.refused:
+                        raise ApiError(f"The format cannot be enforced: {update.stop_reason}.")
                     if update.finish_reason == "error":
                         status = 500 if self.alive else 503
                         raise ApiError(f"Generation failed: {update.stop_reason}.", status=status)

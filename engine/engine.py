@@ -20,6 +20,7 @@ from kvlens.engine.runner import Forward, Runner
 from kvlens.engine.scheduler import Scheduler
 from kvlens.engine.sequence import Sequence
 from kvlens.engine.speculation.speculator import Speculator
+from kvlens.errors import GrammarError
 from kvlens.model.ops.interface import NO_TOKEN
 
 if TYPE_CHECKING:
@@ -197,6 +198,8 @@ class Engine:
         return update
 
     def _fail_alone(self, sequence: Sequence, error: Exception) -> Update:
+        if isinstance(error, GrammarError):
+            return replace(self._fail(sequence, error), stop_reason=str(error), refused=True)
         log.exception("A request failed")
         return self._fail(sequence, error)
 

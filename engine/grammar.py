@@ -8,13 +8,11 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from kvlens.errors import GrammarError
+
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first: set if it is allowed
 END = "<|end of grammar|>"
 COMPILED_GRAMMARS = 32  # that are kept
-
-
-class GrammarError(Exception):
-    pass
 
 
 class Grammars:

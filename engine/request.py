@@ -108,6 +108,7 @@ class Update:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the token or string that stopped it; or the error
     hidden: dict[int, Rows] = field(default_factory=dict)  # by layer
+    refused: bool = False  # the error is its grammar's, and not the server's
 
     def merge_into(self, updates: dict[int, "Update"]) -> None:
         """Add this to its request's earlier update, if there is one among `updates`."""
@@ -117,7 +118,7 @@ class Update:
             earlier.text += self.text
             earlier.scores += self.scores
             earlier.finish_reason, earlier.stop_reason = self.finish_reason, self.stop_reason
-            earlier.hidden = self.hidden
+            earlier.hidden, earlier.refused = self.hidden, self.refused
 
 
 @dataclass(slots=True)

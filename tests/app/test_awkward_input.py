@@ -175,3 +175,12 @@ def test_nesting_is_limited_but_brackets_in_text_are_not(send):
 
     assert send(COMPLETE, nested(limits.NESTING - 1)).status_code == 200
     assert "nested deeper" in refusal(send(COMPLETE, nested(limits.NESTING)))["message"]
+
+
+def test_a_grammar_that_is_too_wide_only_midway(send, server):
+    wide = {"anyOf": [{"type": "object", "required": [f"k{at}"]} for at in range(2100)]}
+    items = [{"type": "boolean"}, wide]
+    schema = {"type": "array", "prefixItems": items, "minItems": 2}
+    outputs = {"json": schema, "disable_any_whitespace": True}
+    error = refusal(send(COMPLETE, {"prompt": "a", "structured_outputs": outputs}))
+    assert "cannot be enforced" in error["message"] and error["param"] is None

@@ -75,7 +75,7 @@ def test_a_grammar_that_is_compiling_or_broken_holds_up_nobody(engine_for):
     constraint.compiled = compiled
     drain(engine, whole)
     assert whole[slow.id].text == "aaaaa"
-    assert whole[broken.id].finish_reason == "error" and "nothing" in whole[broken.id].stop_reason
+    assert whole[broken.id].refused and "nothing" in whole[broken.id].stop_reason
 
 
 def test_a_check_names_the_fault():
