@@ -16,6 +16,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     import torch
 
+    torch.set_num_threads(1)  # as there too; and the other core has another test
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
