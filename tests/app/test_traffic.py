@@ -93,10 +93,12 @@ def test_misses_are_ranked_by_tokens_lost(salted):
 
 
 @pytest.mark.parametrize(("window", "step"), [(1800, 5), (1801, 60), (86400, 600)])
-def test_the_hit_rate_by_key(salted, window, step):
-    for prompt, key in (("a" * 30, "x"), ("a" * 50, "x"), ("a" * 20, None)):
-        salted.hit(prompt, prompt_cache_key=key)
-    series = salted.get(f"/v1/cache/hit-rate?window={window}&group_by=prompt_cache_key")
+def test_the_hit_rate_by_key(tenants, window, step):
+    # A tenant of its own: other tests' salts would use up the keys that one step tells apart.
+    with tenants.carol.caller(tenants.keys["carol"], salt=str(window)) as salted:
+        for prompt, key in (("a" * 30, "x"), ("a" * 50, "x"), ("a" * 20, None)):
+            salted.hit(prompt, prompt_cache_key=key)
+        series = salted.get(f"/v1/cache/hit-rate?window={window}&group_by=prompt_cache_key")
     groups = [
         (group["key"], group["queried_tokens"], group["hit_rate"]) for group in series["groups"]
     ]

@@ -17,10 +17,10 @@ def engine():
 
 def test_each_step_is_launched_before_the_one_wait_for_the_last(engine, monkeypatch):
     decoder, waits = engine.runner.decoder, []
-    forward = decoder.forward
+    forward, at_start = decoder.forward, decoder.ops.device.waits
 
     def noting(*arguments):
-        waits.append(decoder.ops.device.waits)
+        waits.append(decoder.ops.device.waits - at_start)
         return forward(*arguments)
 
     monkeypatch.setattr(decoder, "forward", noting)
