@@ -67,6 +67,24 @@ def test_a_burst_of_questions_computes_the_document_at_most_twice(start, name, r
     assert outputs(updates) == outputs(cold(engine, *questions(6)))
 
 
+@hybrids
+def test_a_wrong_window_or_state_changes_the_outputs(name):
+    """The comparisons here must notice a checkpoint that holds another place's page."""
+    engine, request = new_engine(tiny(name)), full(DOCUMENT + tokens(20, 2))
+    expected = outputs(cold(engine, request))
+    run(engine, plain(tokens(len(DOCUMENT), 3)))
+    run(engine, plain(DOCUMENT))
+    (group,) = engine.cache.geometry.checkpointed_groups
+    wrong, right = (
+        engine.cache.match(Namespace(), text).path[-1].parent.saved[group.name][0]
+        for text in (tokens(len(DOCUMENT), 3), DOCUMENT)
+    )
+    engine.runner.frames.copy(wrong.frames, right.frames)
+    updates = run(engine, request)
+    assert hits(updates) == [len(DOCUMENT)]
+    assert outputs(updates) != expected
+
+
 def test_the_third_question_hits_though_the_first_two_begin_alike():
     engine, document = new_engine(tiny("granite")), b"Some long document. " * 20 + b"\nQ: "
     engine.tokenizer = byte_tokenizer()

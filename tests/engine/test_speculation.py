@@ -77,6 +77,7 @@ def test_exact_when_warm_batched_and_preempted(start, device, name, speculator):
     engine = start(tiny(name), cache_tokens=672, max_num_batched_tokens=50, **settings)
     hogs = [plain(tokens(20, seed), 200) for seed in range(3, 7)]
     assert outputs(run(engine, *requests()[3:], *hogs, *requests()[:3]))[7:] == expected[:3]
+    assert engine.counters().preemptions > 0
     assert engine.counters().accepted_tokens > 0
 
 
@@ -97,7 +98,7 @@ def test_rejected_drafts_reach_neither_the_cache_nor_a_state(start, name, sampli
     engine.speculator = None
     turns = [full([*text[:length], 5, 6]) for length in (len(text), 290)]
     updates = [run(engine, turn)[0] for turn in turns]
-    assert hits(updates) == [len(text), 290 if name == "llama" else hits(updates)[1]]
+    assert hits(updates) == [len(text), 290 if name == "llama" else 256]
     assert outputs(updates) == outputs(cold(reference, *turns))
 
 
