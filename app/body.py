@@ -50,6 +50,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def unsupported(param: str, advice: str = "", value: str | None = None) -> ApiError:
+    what = param if value is None else f"{param} {value[:100]!r}"
+    message = f"{what} is not supported. {advice}".strip()
+    return ApiError(message, param, code="unsupported_parameter")
+
+
 def expected(forms: str) -> WrapValidator:
     """One plain message for a union, in place of one for each of its members."""
 
@@ -73,5 +79,5 @@ class Body(BaseModel):
         fields = {name: value for name, value in fields.items() if value is not None}
         for name in sorted(fields.keys() & UNSUPPORTED.keys()):
             if name not in cls.model_fields and fields[name] not in UNSUPPORTED[name]:
-                raise ApiError(f"{name} is not supported.", name, code="unsupported_parameter")
+                raise unsupported(name)
         return fields

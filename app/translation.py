@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import model_validator
 
-from kvlens.app.body import Body
+from kvlens.app.body import Body, unsupported
 from kvlens.app.errors import ApiError
 
 Refused = dict[str, tuple[Any, ...]]  # fields, with the values at which they change nothing
@@ -26,12 +26,6 @@ class RefusingBody(Body):
             if fields.get(name) not in (None, *harmless):
                 raise unsupported(name, cls.advice.get(name, ""))
         return fields
-
-
-def unsupported(param: str, advice: str = "", value: str | None = None) -> ApiError:
-    what = param if value is None else f"{param} {value[:100]!r}"
-    message = f"{what} is not supported. {advice}".strip()
-    return ApiError(message, param, code="unsupported_parameter")
 
 
 @contextmanager

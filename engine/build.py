@@ -67,12 +67,13 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     layout = Layout(spec, ops, size, max_tokens)
     weights = Weights(spec, checkpoint, ops, max_tokens)
     decoder, head = Decoder(weights, Batch(layout, max_rows, max_sequences)), None
-    # A trial on one page takes all the memory that steps need, so the pool can have the rest.
     if config.speculator not in SPECULATORS:
         # It takes each row of a step, and each token drawn.
         head = Head(Path(config.speculator), weights, max_rows + max_sequences, max_sequences, size)
-        head.attach(1)
         layers = layers.union(head.layers)
+    # A trial on one page takes all the memory that steps need, so the pool can have the rest.
+    if head:
+        head.attach(1)
     decoder.attach(storage.Frames(layout, 1).tensor, layers)
     compile_kernels(decoder, layers)
 
@@ -134,8 +135,8 @@ def _speculator(
     proposers: list[Proposer] = [Ngrams(SURE_MATCH), runner.eagle] if runner.eagle else [Ngrams()]
     if config.speculator != "ngram":
         proposers.insert(0, Forced())
-    if config.speculator != "ngram" and scheduler.cache.reuse is Reuse.TOKENS:
-        proposers.append(CachedPath(scheduler.cache, runner.hidden))
+        if scheduler.cache.reuse is Reuse.TOKENS:
+            proposers.append(CachedPath(scheduler.cache, runner.hidden))
     return Speculator(scheduler, proposers, costs, config.num_speculative_tokens)
 
 

@@ -42,12 +42,8 @@ class Engine:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, speculator: Speculator | None, info: EngineInfo
     ) -> None:
-        self.scheduler, self.runner, self.speculator, self.info = (
-            scheduler,
-            runner,
-            speculator,
-            info,
-        )
+        self.scheduler, self.runner, self.info = scheduler, runner, info
+        self.speculator = speculator
         self.cache, self._device = scheduler.cache, runner.decoder.ops.device
         self.reader = Reader(runner.decoder, runner.hidden)
         self._in_flight: Flight | None = None

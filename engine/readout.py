@@ -98,7 +98,7 @@ class Reader:
                 run, score = runs.setdefault(sequence, []), None
                 if words is not None and sequence.request.logprobs is not None:
                     (score,) = _listed(_as_scores(words[row]), sequence.request.logprobs)
-                if _drafts(sequence)[len(run) : len(run) + 1] != [token]:
+                if sequence.drafted[len(run) : len(run) + 1] != [token]:
                     sequence.drawing = None
                 run.append((token, score))
         return runs
@@ -136,8 +136,8 @@ class Reader:
         for sequence in ready:
             sequence.drawing = len(draws)
             if sequence.constraint:
-                masks |= enumerate(sequence.constraint.masks(_drafts(sequence)), len(draws))
-            draws += sequence.sampler.draws(_drafts(sequence))
+                masks |= enumerate(sequence.constraint.masks(sequence.drafted), len(draws))
+            draws += sequence.sampler.draws(sequence.drafted)
             owners += [sequence] * (len(draws) - len(owners))
         drawn, download = [], self._device.download
         for at in range(0, len(draws), self._ops.logit_rows):
@@ -197,10 +197,6 @@ class Reader:
 
     def _stored(self, slots: list[int]) -> Tensor:
         return self._device.upload(self._hidden.final.index_select(0, indices(slots)))
-
-
-def _drafts(sequence: Sequence) -> list[int]:
-    return sequence.draft.tokens if sequence.draft else []
 
 
 def _as_scores(words: Tensor) -> Scores:

@@ -60,7 +60,7 @@ class Scheduler:
     def complete(self, span: Span) -> Span:
         """Add the rows of its draft, and the recurrent states to read and write."""
         sequence, lease, start, sure = span[:4]
-        drafts = len(sequence.draft.tokens) if sequence.draft else 0
+        drafts = len(sequence.drafted)
         if not (drafts or lease.holds):
             return span
         # If only some drafts are accepted, the next step replays them from the first state.

@@ -60,6 +60,10 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def drafted(self) -> list[int]:
+        return self.draft.tokens if self.draft else []
+
+    @property
     def length(self) -> int:
         """The tokens to compute, with one that is being drawn.
 

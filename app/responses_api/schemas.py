@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from kvlens.app import limits
-from kvlens.app.body import Body, expected
+from kvlens.app.body import Body, expected, unsupported
 from kvlens.app.conversation import Function, Named, ReasoningEffort, ToolName
 from kvlens.app.output_formats import JsonSchema
 from kvlens.app.schemas import Count, TopCount
-from kvlens.app.translation import Refused, RefusingBody, unsupported
+from kvlens.app.translation import Refused, RefusingBody
 
 STATELESS = "This server stores no responses: send the whole conversation as input."
 NEEDED = {  # by each type of item
