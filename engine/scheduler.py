@@ -5,13 +5,13 @@ One step may be planned while the step before is still in flight, and not yet co
 """
 
 import time
-from collections import deque
 from typing import NamedTuple
 
 from kvlens.cache.lease import Lease
 from kvlens.cache.misses import explain
 from kvlens.cache.prefix_cache import PrefixCache, Reuse, Transition
 from kvlens.cache.tree import common_length
+from kvlens.engine.admission import Queue
 from kvlens.engine.checkpoints import branch_marks, prompt_marks
 from kvlens.engine.request import Counters, Prefill
 from kvlens.engine.sequence import Sequence
@@ -38,7 +38,7 @@ class Scheduler:
     def __init__(self, cache: PrefixCache, max_sequences: int, max_rows: int) -> None:
         self.cache, self.max_rows, self.counters = cache, max_rows, Counters()
         self.max_sequences = max_sequences
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Queue(cache)
         self.running: list[Sequence] = []  # oldest first
 
     def plan(self) -> list[Span]:
@@ -114,7 +114,7 @@ class Scheduler:
             elif len(self.running) > 1 or not self._displace_a_pin(sequence):
                 youngest = self.running[-1]
                 self.release(youngest)
-                self.waiting.appendleft(youngest)
+                self.waiting.put_back(youngest)
                 self.counters.preemptions += 1
         return len(self.running) < before
 
@@ -122,20 +122,21 @@ class Scheduler:
         """Start waiting sequences, in order, while there are rows and room to spare."""
         rows = self.max_rows - sum(sequence.unplanned for sequence in self.running)
         computing = [sequence for sequence in self.running if _is_publishing_prompt(sequence)]
-        passed_over = []
-        while self.waiting and rows > 0 and len(self.running) < self.max_sequences:
-            sequence = self.waiting[0]
+        queue = self.waiting.in_order()
+        while rows > 0 and len(self.running) < self.max_sequences:
+            if (sequence := next(queue, None)) is None:
+                return
             if ahead := next((s for s in computing if self._will_serve(s, sequence)), None):
                 self._mark_branch(ahead, sequence)
-                passed_over.append(self.waiting.popleft())
-            elif self._start(sequence):
-                self.running.append(self.waiting.popleft())
-                rows -= sequence.unplanned
-                if _is_publishing_prompt(sequence):
-                    computing.append(sequence)
-            elif self.running or not self._displace_a_pin(sequence):
-                break
-        self.waiting.extendleft(reversed(passed_over))
+                continue
+            while not self._start(sequence):
+                if self.running or not self._displace_a_pin(sequence):
+                    return
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            rows -= sequence.unplanned
+            if _is_publishing_prompt(sequence):
+                computing.append(sequence)
 
     def _will_serve(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether the next thing that `running` publishes lengthens the hit of `waiting`."""
