@@ -82,6 +82,18 @@ main.add_command(cache)
 @flag("--hidden-cache-memory", "Under a GPU, the host memory for hidden states.", type=size)
 @flag("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse prefixes.")
 @flag("--partial-reuse/--no-partial-reuse", "Reuse to the token, not only whole blocks.")
+@flag("--eviction", "What leaves a full cache first.", type=click.Choice(["adaptive", "lru"]))
+@flag("--host-cache-memory", "A tier in host memory, under a GPU's cache.", type=size)
+@flag("--disk-cache", "A tier in this folder, which survives restarts.", metavar="DIR")
+@flag("--disk-cache-size", "The most that the folder may hold.", type=size)
+@flag("--remote-cache", "A tier in Valkey or Redis, shared by replicas.", metavar="URL")
+@flag("--tensor-parallel-size", "Devices that share each layer.", type=POSITIVE)
+@flag(
+    "--decode-context-parallel-size",
+    "Of those, how many share a sequence's KV in place of copying it.",
+    type=POSITIVE,
+)
+@flag("--kv-events-config", "Publish KV events over ZeroMQ, as vLLM does.", metavar="JSON")
 @flag(
     "--pin-quota",
     "The share of the pool that a tenant may pin.",

@@ -1,6 +1,6 @@
 """How an engine is set up, and what it reports once it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 SPECULATORS = ("auto", "off", "ngram")
@@ -23,6 +23,14 @@ class EngineConfig:
     hidden_cache_memory: int | None = None  # bytes
     enable_prefix_caching: bool = True
     partial_reuse: bool = True
+    eviction: Literal["adaptive", "lru"] = "adaptive"
+    host_cache_memory: int | None = None  # bytes
+    disk_cache: str | None = None  # a folder
+    disk_cache_size: int | None = None  # bytes
+    remote_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
+    tensor_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    kv_events_config: str | None = None  # JSON
     hidden_layers: tuple[int, ...] = ()
     speculator: str = "auto"  # one of SPECULATORS, or the folder of an EAGLE-3 head
     num_speculative_tokens: int | None = None  # in each draft; by default it adapts

@@ -1,0 +1,1 @@
+"""`kvlens replay`: a trace through the real cache, with no model."""

@@ -1,0 +1,1 @@
+"""Lower tiers of the cache: host memory, disk, and Valkey or Redis."""

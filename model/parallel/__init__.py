@@ -1,0 +1,1 @@
+"""Tensor and context parallelism, as transforms of the one decoder."""
