@@ -38,6 +38,8 @@ class Speculator:
         if self._drafted or any(s.generated and s.lease.served == len(s.tokens) for s in streams):
             return True  # the second is on a cached path, which it would leave for no reason
         self._offers = self._gather(streams)
+        if any(offer.proposer.has_states for offer in self._offers.values()):
+            return True  # its first token may continue a cached path, whatever a draft would cost
         orders, later_tokens = self._choose(len(streams), self._scheduler.max_rows)
         return bool(orders) and bool(self._length or later_tokens > WAITING_COST * len(streams))
 

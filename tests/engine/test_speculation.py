@@ -131,9 +131,11 @@ def test_a_reply_ends_inside_an_accepted_run_where_it_would_without(start, name,
     )
 
 
+@pytest.mark.parametrize("row_cost", [0.0, 10.0], ids=["drafts pay", "none pays"])
 @pytest.mark.parametrize("name", ["llama", *HYBRID])
-def test_a_repeated_request_runs_no_decoder_layer(start, name):
+def test_a_repeated_request_runs_no_decoder_layer(start, name, row_cost):
     engine = start(tiny(name), speculator="auto")
+    engine.speculator.costs.slowdown = lambda streams, rows: row_cost
     first = run(engine, full(DOCUMENT, 70))
     before = engine.counters().computed_tokens
     assert outputs(run(engine, full(DOCUMENT, 70))) == outputs(first)
