@@ -49,15 +49,18 @@ class EngineClient:
         """Starts the process, which loads the model while the caller goes on."""
         self._socket, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), msgspec.json.encode(config).decode()]
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvlens.engine.process", *arguments],
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", "-m", "kvlens.engine.process", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
             )
+        assert self.process.stdin is not None
+        with self.process.stdin as pipe:  # any user can read arguments, and it may hold a password
+            pipe.write(msgspec.json.encode(config))
         self.counters = Counters()
         self.alive = False
         self.on_event: Callable[[Namespace, Event], None] = lambda namespace, event: None
+        self.on_report: Callable[[messages.Report], None] = lambda report: None
         self.ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}  # by unfinished request
         self._answers: deque[asyncio.Future[msgspec.Raw | None]] = deque()
@@ -157,6 +160,7 @@ class EngineClient:
 
     def _deliver(self, report: messages.Report) -> None:
         self.counters = report.counters
+        self.on_report(report)
         for update in report.updates:
             if update.id in self._inboxes:  # or it was aborted meanwhile
                 self._inboxes[update.id].put(update)

@@ -1,20 +1,18 @@
 """Builds an engine from its config: loads the model, sizes the pool, compiles the kernels."""
 
-import hashlib
 import logging
 import timeit
 from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 
-import kvlens
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import Group, StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
 from kvlens.engine.config import SPECULATORS, EngineConfig, EngineInfo, layer_number
 from kvlens.engine.engine import Engine
+from kvlens.engine.identity import fingerprint
 from kvlens.engine.runner import Runner
 from kvlens.engine.sampling import NO_EDITS
 from kvlens.engine.scheduler import Scheduler
@@ -106,7 +104,7 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
         block_bytes=geometry.budget_bytes // blocks,
         checkpoint_blocks=-(-geometry.checkpoint_frames * blocks // geometry.total_frames),
         step_seconds=max_rows * row_seconds,
-        fingerprint=_fingerprint(folder, checkpoint, ops),
+        fingerprint=fingerprint(config, checkpoint, ops),
     )
     cache = PrefixCache(geometry, _reuse(config))
     scheduler = Scheduler(cache, max_sequences, max_rows)
@@ -212,13 +210,3 @@ def _reuse(config: EngineConfig) -> Reuse:
     if not config.enable_prefix_caching:
         return Reuse.NONE
     return Reuse.TOKENS if config.partial_reuse else Reuse.WHOLE_BLOCKS
-
-
-def _fingerprint(folder: Path, checkpoint: Checkpoint, ops: Ops) -> str:
-    versions = kvlens.__version__, torch.__version__, transformers.__version__
-    digest = hashlib.sha256(repr((versions, checkpoint.identity, ops.identity, ops.dtype)).encode())
-    package = Path(kvlens.__file__).parent
-    sources = sorted([*package.glob("engine/**/*.py"), *package.glob("model/**/*.py")])
-    for path in (folder / "config.json", *sources):
-        digest.update(path.read_bytes())
-    return f"fp_{digest.hexdigest()[:12]}"

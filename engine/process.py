@@ -1,4 +1,4 @@
-"""The engine's process: `python -m kvlens.engine.process SOCKET_FD CONFIG_JSON`.
+"""The engine's process: `python -m kvlens.engine.process SOCKET_FD < CONFIG_JSON`.
 
 It ends when the server's end of the socket closes, however that comes about.
 """
@@ -158,7 +158,7 @@ def main() -> None:
     configure_logging()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with contextlib.suppress(ConnectionError):
-        run(channel, msgspec.json.decode(sys.argv[2], type=EngineConfig))
+        run(channel, msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
 
 
 if __name__ == "__main__":

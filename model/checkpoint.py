@@ -27,11 +27,7 @@ class Checkpoint(Protocol):
 
 class SafetensorsCheckpoint:
     def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = {"model.safetensors"}
-        if index.exists():
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
-        files = [folder / name for name in sorted(names)]
+        files = weight_files(folder)
         self._places: dict[str, tuple[Path, str]] = {}
         for path in files:
             try:
@@ -73,6 +69,14 @@ class DummyCheckpoint:
 
     def has(self, name: str) -> bool:
         return False
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = {"model.safetensors"}
+    if index.exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
 
 
 def _identify(path: Path) -> tuple[object, ...]:

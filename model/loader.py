@@ -11,7 +11,7 @@ from torch import Tensor
 from kvlens.model import mxfp4
 from kvlens.model.checkpoint import Checkpoint
 from kvlens.model.ops.interface import Matrix, Norm, Ops, Unpacked
-from kvlens.model.spec import ExpertsSpec, LinearSpec, NormSpec, RotarySpec, Stored
+from kvlens.model.spec import ExpertsSpec, LinearSpec, MambaSpec, NormSpec, RotarySpec, Stored
 
 
 class Loader:
@@ -24,7 +24,7 @@ class Loader:
         return self.ops.constant(self.read(name, width))
 
     def matrix(self, spec: LinearSpec, gated: bool = False) -> Matrix:
-        return replace(self.ops.matrix(*self._unpacked(spec), gated), scale=spec.scale)
+        return replace(self.ops.matrix(*self.unpacked(spec), gated), scale=spec.scale)
 
     def experts(self, experts: ExpertsSpec, spec: LinearSpec, gated: bool) -> Matrix:
         """`spec` is the experts' `up` or `down`. They are unpacked one at a time."""
@@ -39,6 +39,10 @@ class Loader:
     def optional_norm(self, spec: NormSpec | None) -> Norm | None:
         return self.norm(spec) if spec else None
 
+    def group_norms(self, spec: MambaSpec) -> list[Norm]:
+        gains = self.read(f"{spec.name}.norm.weight", spec.inner).chunk(spec.groups)
+        return [Norm(self.ops.constant(gain), None, spec.eps) for gain in gains]
+
     def _rotary(self, spec: RotarySpec) -> Tensor:
         # Angles are float32, as in training. Cosines go through float64, so that their bits
         # cannot depend on where a vector loop ends, and so on the table's length.
@@ -47,7 +51,7 @@ class Loader:
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * spec.amplitude
         return self.ops.constant(torch.from_numpy(table))
 
-    def _unpacked(self, spec: LinearSpec, expert: int | None = None) -> Unpacked:
+    def unpacked(self, spec: LinearSpec, expert: int | None = None) -> Unpacked:
         parts = {name.format(expert=expert): outputs for name, outputs in spec.parts.items()}
         weights = [
             self.read(f"{name}.weight", spec.inputs, outputs).T
@@ -64,7 +68,7 @@ class Loader:
         self, stored: Stored, count: int, spec: LinearSpec, gated: bool
     ) -> Callable[[int], Unpacked]:
         if stored is Stored.APART:
-            return lambda expert: self._unpacked(spec, expert)
+            return lambda expert: self.unpacked(spec, expert)
         ((name, outputs),) = spec.parts.items()
         if stored is Stored.STACKED:
             stack = self.read(f"{name}.weight", count, outputs, spec.inputs)

@@ -27,6 +27,20 @@ class Frames:
     def __init__(self, layout: Layout, count: int) -> None:
         layers = [layout.heads] * layout.frame_layers
         self.tensor = layout.ops.kv_pages(layers, count, layout.block_size)
+        self.stored_bytes = layout.frame_bytes  # what `read` gives for a frame
+        self._device = layout.ops.device
+        # [plane * frame, word]. Indexing moves one element at a time, so they are wide.
+        self._pieces = self.tensor.flatten(0, 2).view(torch.int64)
+        self._plane_starts = np.arange(0, len(self._pieces), count)
+
+    def read(self, frames: NDArray[np.int32]) -> Tensor:
+        """A copy of one or more, as [frame, byte], on its way to the host."""
+        data = self._take(frames)
+        return self._device.download(data) if self._device.asynchronous else data
+
+    def write(self, frames: NDArray[np.int32], data: Tensor) -> None:
+        """`data` is as `read` gives it, and must not be written to afterwards."""
+        self._put(frames, self._device.upload(data))
 
     def copy(self, source: NDArray[np.int32], target: NDArray[np.int32]) -> None:
         for old, new in zip(source.tolist(), target.tolist(), strict=True):
@@ -34,6 +48,22 @@ class Frames:
 
     def fill(self, frames: slice, value: float) -> None:
         self.tensor[:, :, frames] = value
+
+    def _take(self, frames: NDArray[np.int32]) -> Tensor:
+        pieces, places = self._pieces, self._places(frames)
+        # Huge pages fault in four times as fast as the allocator's.
+        out = allocate((len(places), pieces.shape[1]), pieces.dtype) if pieces.is_cpu else None
+        return (
+            torch.index_select(pieces, 0, places, out=out).view(torch.uint8).view(len(frames), -1)
+        )
+
+    def _put(self, frames: NDArray[np.int32], data: Tensor) -> None:
+        words = data.contiguous().view(torch.int64).view(-1, self._pieces.shape[1])
+        self._pieces.index_copy_(0, self._places(frames), words)
+
+    def _places(self, frames: NDArray[np.int32]) -> Tensor:
+        places = frames[:, None] + self._plane_starts
+        return self._device.upload(torch.from_numpy(places.ravel()))
 
 
 class HiddenPages:
