@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from kvlens.cache.tree import Block, Page
 
+Eviction = Literal["adaptive", "lru"]
+
 
 class Lru:
     """Blocks and saved pages that no sequence holds, least recently used first.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
+from kvlens.cache.eviction import Eviction
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import lengths_up_to, longest
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
@@ -38,8 +39,10 @@ class Transition(NamedTuple):
 
 
 class PrefixCache(Store):
-    def __init__(self, geometry: Geometry, reuse: Reuse = Reuse.TOKENS) -> None:
-        super().__init__(geometry)
+    def __init__(
+        self, geometry: Geometry, reuse: Reuse = Reuse.TOKENS, eviction: Eviction = "adaptive"
+    ) -> None:
+        super().__init__(geometry, eviction)
         self.reuse, self.block_size = reuse, geometry.block_size
         self.leases: set[Lease] = set()
         self.pins: dict[str, Lease] = {}  # oldest first

@@ -2,7 +2,7 @@
 
 from kvlens.cache.columns import State
 from kvlens.cache.events import Events
-from kvlens.cache.eviction import History, Lru
+from kvlens.cache.eviction import Eviction, History, Lru
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.lease import Lease
 from kvlens.cache.pool import Pool
@@ -16,7 +16,8 @@ FREE, CACHED, IN_USE, PINNED = map(int, State)  # NumPy is slower to store an en
 class Store:
     """What `PrefixCache` is built on. It knows nothing of tokens or of what may be reused."""
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, eviction: Eviction) -> None:
+        self.eviction = eviction
         self.geometry, self.tree = geometry, Tree(geometry.block_size, geometry.total_blocks)
         self.pool, self.lru, self.events = Pool(geometry), Lru(geometry.block_frames), Events()
         self.shelf, self._columns = Shelf(self.pool, self.lru), self.tree.columns
