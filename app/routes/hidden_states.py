@@ -1,10 +1,11 @@
 import asyncio
 import base64
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 import orjson
-import safetensors.torch
-import torch
+import safetensors.numpy
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
 
@@ -18,6 +19,7 @@ from kvlens.engine.config import layer_number
 
 router = APIRouter(tags=["Inference"])
 
+DTYPES: dict[str, Any] = {"bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
 Layers = dict[str, engine.Rows]  # under the names that the caller gave them
 
 
@@ -121,7 +123,7 @@ def _data(prompts: list[Prompt], named: list[Layers], encoding_format: str) -> l
 
 def _as_safetensors(named: list[Layers], dtype: str, head: Json) -> bytes:
     tensors = {
-        f"{index}.{name}": _as_tensor(rows).to(getattr(torch, dtype))
+        f"{index}.{name}": _as_array(rows).astype(DTYPES[dtype], copy=False)
         for index, layers in enumerate(named)
         for name, rows in layers.items()
     }
@@ -129,8 +131,8 @@ def _as_safetensors(named: list[Layers], dtype: str, head: Json) -> bytes:
         "prompt_tokens": str(head["usage"]["prompt_tokens"]),
         "cached_tokens": str(head["usage"]["prompt_tokens_details"]["cached_tokens"]),
     }
-    return safetensors.torch.save(tensors, metadata)
+    return safetensors.numpy.save(tensors, metadata)
 
 
-def _as_tensor(rows: engine.Rows) -> torch.Tensor:
-    return torch.frombuffer(bytearray(rows.data), dtype=getattr(torch, rows.dtype)).view(rows.shape)
+def _as_array(rows: engine.Rows) -> NDArray[Any]:
+    return np.frombuffer(rows.data, DTYPES[rows.dtype]).reshape(rows.shape)
