@@ -85,8 +85,14 @@ main.add_command(cache)
 @flag("--eviction", "What leaves a full cache first.", type=click.Choice(["adaptive", "lru"]))
 @flag("--host-cache-memory", "A tier in host memory, under a GPU's cache.", type=size)
 @flag("--disk-cache", "A tier in this folder, which survives restarts.", metavar="DIR")
-@flag("--disk-cache-size", "The most that the folder may hold.", type=size)
-@flag("--remote-cache", "A tier in Valkey or Redis, shared by replicas.", metavar="URL")
+@flag("--disk-cache-size", "The most that the folder may hold; by default 10GiB.", type=size)
+@flag(
+    "--remote-cache",
+    "A tier in Valkey or Redis, shared by replicas. Others can read a command line, so give a "
+    "URL that has a password in the variable.",
+    metavar="URL",
+)
+@flag("--always-load", "Load from a tier even when computing would be quicker.", is_flag=True)
 @flag("--tensor-parallel-size", "Devices that share each layer.", type=POSITIVE)
 @flag(
     "--decode-context-parallel-size",
@@ -119,6 +125,8 @@ def serve(model: str, **flags: Any) -> None:
     configure_logging()
     if flags["cache_memory"] is not None and flags["cache_tokens"] is not None:
         raise click.UsageError("Give either --cache-memory or --cache-tokens.")
+    if flags["disk_cache_size"] is not None and flags["disk_cache"] is None:
+        raise click.UsageError("--disk-cache-size needs --disk-cache.")
     engine_flags = {name: flags.pop(name) for name in flags.keys() & ENGINE_DEFAULTS.keys()}
     given = {name: value for name, value in engine_flags.items() if value is not None}
     try:

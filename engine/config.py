@@ -28,6 +28,7 @@ class EngineConfig:
     disk_cache: str | None = None  # a folder
     disk_cache_size: int | None = None  # bytes
     remote_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
+    always_load: bool = False  # from a tier, even if computing would be quicker
     tensor_parallel_size: int = 1
     decode_context_parallel_size: int = 1
     kv_events_config: str | None = None  # JSON
