@@ -9,7 +9,7 @@ serve: $(VENV)/installed
 	$(BIN)/kvlens serve $(MODEL) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10 $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

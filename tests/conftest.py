@@ -5,12 +5,18 @@ from functools import partial
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # as in the engine's process
+os.environ.setdefault("KVLENS_THREADS", "1")  # for servers; the other core has another test
 pytest.register_assert_rewrite("support")
+
+# To the engine and its groups, each of these models is like one that is not listed.
+ALIKE = {"llama3", "yarn", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", "odd"}
+ALIKE |= {"qwen2-window", "gemma3", "granite-dense", "deepseek-lite"}
 
 
 def pytest_addoption(parser):
     choices = ["off", "auto", "ngram", "eagle"]
     parser.addoption("--speculator", choices=choices, default="off", help="for test_exactness.py")
+    parser.addoption("--sweep", action="store_true", help="also run the cases that CI leaves out")
 
 
 def pytest_configure():
@@ -23,22 +29,23 @@ def pytest_configure():
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m cuda` needs no HTTP stack."""
-    others = ("app", "browser", "cache", "docker")
+    others = ("app", "browser", "cache", "docker", "tiers")
     if config.option.markexpr == "cuda" and collection_path.name in others:
         return True
     return None
 
 
-def pytest_collection_modifyitems(items):
-    """A step in flight concerns the engine and its groups, so one model of each kind has one."""
-    alike = {"llama3", "yarn", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", "odd"}
-    alike |= {"qwen2-window", "gemma3", "granite-dense"}
+def pytest_collection_modifyitems(config, items):
+    """Without --sweep, a case runs only if it is no small variation on another. A GPU runs all."""
 
-    def repeats(params):
+    def repeats(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
         name = params["case"][0] if "case" in params else params.get("name")
-        return params.get("device") == "lagging" and name in alike
+        per_kind = params.get("device") == "lagging" or item.get_closest_marker("per_kind")
+        return item.get_closest_marker("sweep") or (per_kind and name in ALIKE)
 
-    items[:] = [i for i in items if not (hasattr(i, "callspec") and repeats(i.callspec.params))]
+    if not config.getoption("sweep"):
+        items[:] = [item for item in items if item.get_closest_marker("cuda") or not repeats(item)]
 
 
 def pytest_runtest_setup(item):
@@ -63,4 +70,4 @@ def start(device):
     """Builds an engine for a checkpoint's folder, on each device in turn."""
     from support.engines import new_engine
 
-    return partial(new_engine, device=device)
+    return partial(new_engine, device=device, threads=1)  # the other core has another test

@@ -38,6 +38,8 @@ def pause_when(server, reached):
 def test_hanging_up(slow_server, stage, stream):
     server, expected = slow_server
     server.post("/reset_prefix_cache")
+    if stage == "reply":  # or its prompt would take 500 bursts
+        server.post(COMPLETE, prompt=PROMPT[:-3], max_tokens=1)
     start = server.metrics()
     reached = {
         "queued": lambda now: now["vllm:num_requests_waiting"] == 1,

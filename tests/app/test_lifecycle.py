@@ -96,8 +96,7 @@ def test_sigterm_lets_requests_finish_and_ends_event_streams():
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_request_that_outlasts_the_shutdown_gets_an_error(number):
+def test_a_request_that_outlasts_the_shutdown_gets_an_error():
     with serving(byte_model()) as server, contextlib.ExitStack() as stack:
         stack.callback(unread_stream(server).close)
         stack.enter_context(server.paused())
@@ -106,7 +105,7 @@ def test_a_request_that_outlasts_the_shutdown_gets_an_error(number):
         )
         with contextlib.closing(server.begin("/v1/completions", SHORT)) as connection:
             server.get("/health")  # a later connection, so the first has been read by now
-            server.process.send_signal(number)
+            server.process.send_signal(signal.SIGINT)  # the test above sends SIGTERM
             reply = connection.getresponse()
             assert (reply.status, json.load(reply)["error"]["type"]) == (503, "server_error")
         stream.read()

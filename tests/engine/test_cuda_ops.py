@@ -41,7 +41,7 @@ def small(start, monkeypatch):
     return engine
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("gpt2", marks=pytest.mark.sweep)])
 def test_generation_with_a_hit_in_padded_batches(small, name):
     engine = small(name, 8)
     hidden = HiddenQuery((LAYERS,))

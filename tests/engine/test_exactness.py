@@ -1,5 +1,7 @@
 """No hit, batch, chunking, block size or preemption changes a bit. Each case shows it happened."""
 
+from functools import partial
+
 import pytest
 
 from support.checkpoints import HYBRID, TINY, tiny
@@ -24,6 +26,7 @@ PROMPTS = [DOCUMENT + tokens(13, 2), DOCUMENT + tokens(40, 3), tokens(LONG, 4), 
 MODELS = [(name, "bfloat16") for name in TINY | HYBRID]
 MODELS += [(name, "float32") for name in ("qwen3", "odd", "granite")]
 _expected = {}
+per_kind = partial(pytest.param, marks=pytest.mark.per_kind)
 
 
 @pytest.fixture(params=MODELS, ids="-".join)
@@ -89,7 +92,7 @@ def test_batched_cold_then_warm(case):
     assert outputs(updates) == expected
 
 
-@pytest.mark.parametrize("rows", [1, 7, 100, 257])
+@pytest.mark.parametrize("rows", [per_kind(1), per_kind(7), 100, per_kind(257)])
 def test_any_chunk_size(case, rows):
     engine, expected = case
     engine = engine(max_num_batched_tokens=rows)
@@ -100,7 +103,7 @@ def test_any_chunk_size(case, rows):
     assert outputs(run(engine, *requests())) == expected
 
 
-@pytest.mark.parametrize("block_size", [32, 64, 256])
+@pytest.mark.parametrize("block_size", [per_kind(32), per_kind(64), 256])
 def test_any_block_size(case, block_size):
     engine, expected = case
     engine = engine(block_size=block_size)
@@ -119,6 +122,7 @@ def test_preempted(case, caching):
     assert outputs(updates) == expected
 
 
+@pytest.mark.per_kind
 def test_caching_off(case):
     engine, expected = case
     updates = one_by_one(engine(enable_prefix_caching=False))
@@ -126,6 +130,7 @@ def test_caching_off(case):
     assert outputs(updates) == expected
 
 
+@pytest.mark.per_kind
 def test_partial_reuse_off(case):
     engine, expected = case
     updates = one_by_one(engine(partial_reuse=False))
@@ -133,9 +138,9 @@ def test_partial_reuse_off(case):
     assert outputs(updates) == expected
 
 
-def test_one_thread(case):
+def test_two_threads(case):
     engine, expected = case
-    assert outputs(run(engine(threads=1), *requests())) == expected
+    assert outputs(run(engine(threads=2), *requests())) == expected
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])

@@ -19,7 +19,7 @@ SAMPLINGS = [replace(s, logit_bias=FAVOURITES) for s in (GREEDY, SEEDED, replace
 def test_every_answer_equals_its_cold_one(start, name, speculator, seed=0):
     rng, reference = random.Random(seed), start(tiny(name), enable_prefix_caching=False)
     rows, drafts = rng.choice([16, 40, 100]), speculating(name, speculator, rng.choice([2, 7]))
-    engine = start(tiny(name), cache_tokens=480, max_num_batched_tokens=rows, **drafts)
+    engine = start(tiny(name), cache_tokens=480, max_num_batched_tokens=rows, threads=2, **drafts)
     texts, expected, whole = [tokens(150, 1), tokens(30, 2)], {}, {}
     for _ in range(50):
         text = rng.choice(texts)

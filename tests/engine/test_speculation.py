@@ -60,7 +60,9 @@ def requests():
     return [full(prompt, 40, sampling=s) for prompt in (DOCUMENT, PROMPT) for s in NARROW]
 
 
-@pytest.mark.parametrize("speculator", ["auto", "ngram", "eagle"])
+@pytest.mark.parametrize(
+    "speculator", ["auto", pytest.param("ngram", marks=pytest.mark.per_kind), "eagle"]
+)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_exact_when_warm_batched_and_preempted(start, device, name, speculator):
     if (device, name) not in _expected:
