@@ -6,7 +6,6 @@ import json
 import signal
 
 import httpx
-import pytest
 
 from kvlens.app.middleware import Connection
 from support.server import PATIENCE, answer, byte_model, events, refusal, serving, wait_for
