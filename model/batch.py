@@ -46,7 +46,7 @@ class Table(NamedTuple):
     """One frame of each page of an attention group, which is a page to the layers in it."""
 
     pages: Tensor  # [chunk, block] in int32; a row's owner says which chunk
-    slots: Tensor  # [row]: frame * block_size + offset, where its key and value go, or NO_SLOT
+    slots: Tensor  # [row]: frame * page_tokens + offset, where its key and value go, or NO_SLOT
 
 
 class Batch:
@@ -112,8 +112,12 @@ class Batch:
                 tables[own, owner, : len(frames)] = frames.T
         self._pages[:, : len(chunks), :width] = self._upload(tables)
         blocks, offsets = np.divmod(positions, self.block_size)
-        slots = tables[:, owners, blocks].astype(np.int64) * self.block_size + offsets
-        return np.where(positions < write_from[:, owners], NO_SLOT, slots)
+        unwritten, shard = positions < write_from[:, owners], self.layout.heads.shard
+        if shard.ranks > 1:
+            offsets, keepers = np.divmod(offsets, shard.ranks)
+            unwritten |= keepers != shard.rank
+        slots = tables[:, owners, blocks].astype(np.int64) * self.layout.page_tokens + offsets
+        return np.where(unwritten, NO_SLOT, slots)
 
     def _load_states(
         self,

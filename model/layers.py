@@ -1,10 +1,11 @@
-"""A layer is a mixer (attention or Mamba-2) and a feed-forward (dense or experts)."""
+"""A layer is a mixer (attention, latent or not, or Mamba-2) and a feed-forward (dense or experts)."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvlens.model.batch import Batch
 from kvlens.model.loader import Loader
@@ -16,7 +17,15 @@ from kvlens.model.ops.interface import (
     Norm,
     StatePart,
 )
-from kvlens.model.spec import AttentionSpec, DenseSpec, ExpertsSpec, LayerSpec, MambaSpec
+from kvlens.model.spec import (
+    AttentionSpec,
+    DenseSpec,
+    ExpertsSpec,
+    LatentSpec,
+    LayerSpec,
+    LinearSpec,
+    MambaSpec,
+)
 
 Buffers = Callable[[str, int, torch.dtype], Tensor]  # (name, width, dtype): [max_rows, width]
 
@@ -70,12 +79,55 @@ class Attention:
 
     def add(self, run: Pass, x: Tensor, layer: int) -> None:
         table, depth = run.batch.layout.places[layer]
-        plan = run.attention_plan(table, self.spec)
+        plan, spec = run.attention_plan(table, self.spec), self.spec
+        mixed = run.operand("mixed", spec.heads // spec.shard.ranks * spec.value_dim)
+        run.ops.attend(self._project(run, x), self.heads, run.frames[depth], plan, mixed)
+        run.add(self._results(run, mixed), self.out, self.out_norm)
+
+    def _project(self, run: Pass, x: Tensor) -> Tensor:
         qkv = run.scratch("qkv", self.spec.qkv.outputs)
-        mixed = run.operand("mixed", self.spec.out.inputs)
         run.ops.linear(x, self.qkv, qkv)
-        run.ops.attend(qkv, self.heads, run.frames[depth], plan, mixed)
-        run.add(mixed, self.out, self.out_norm)
+        return qkv
+
+    def _results(self, run: Pass, mixed: Tensor) -> Tensor:
+        return mixed
+
+
+class LatentAttention(Attention):
+    def __init__(self, spec: AttentionSpec, latent: LatentSpec, load: Loader) -> None:
+        super().__init__(spec, load)
+        self.latent, self.query = latent, load.matrix(latent.query)
+        self.query_down = load.matrix(latent.query_down) if latent.query_down else None
+        self.query_down_norm = load.optional_norm(latent.query_down_norm)
+
+        shape = -1, latent.plain_dim + latent.value_dim, latent.width
+        keys = load.unpacked(latent.keys)[0].reshape(shape)[:, : latent.plain_dim].mT
+        values = load.unpacked(latent.values)[0].reshape(shape)[:, latent.plain_dim :]
+        # The part of a query that is to be rotated passes through.
+        rotated = spec.head_dim - latent.width
+        absorb = functional.pad(keys, (0, rotated, 0, rotated))
+        absorb[:, -rotated:, -rotated:].diagonal(0, 1, 2).fill_(1)
+        self.absorb = load.ops.stack(lambda head: (absorb[head], None), len(absorb), False)
+        self.expand = load.ops.stack(lambda head: (values[head], None), len(values), False)
+
+    def _project(self, run: Pass, x: Tensor) -> Tensor:
+        ops, dim, down = run.ops, self.spec.head_dim, self.latent.query_down
+        qkv = run.scratch("absorbed", (self.spec.heads + 1) * dim)
+        ops.convert(super()._project(run, x), qkv[:, -dim:])
+        if down and self.query_down and self.query_down_norm:
+            narrow = run.scratch("narrow query", down.outputs)
+            ops.linear(x, self.query_down, narrow)
+            x = run.operand("normed query", down.outputs)
+            ops.norm(narrow, self.query_down_norm, x)
+        queries = run.operand("queries", self.latent.query.outputs)
+        ops.linear(x, self.query, queries)
+        ops.linear_by_head(queries, self.absorb, qkv[:, :-dim])
+        return qkv
+
+    def _results(self, run: Pass, mixed: Tensor) -> Tensor:
+        results = run.operand("expanded", self.spec.out.inputs)
+        run.ops.linear_by_head(mixed, self.expand, results)
+        return results
 
 
 class Mamba:
@@ -94,8 +146,7 @@ class Mamba:
             rates=constant(-load.read(f"{name}.A_log", spec.heads).double().exp()),
             skips=load.vector(f"{name}.D", spec.heads),
         )
-        gains = load.read(f"{name}.norm.weight", spec.inner).chunk(spec.groups)
-        self.norms = [Norm(constant(gain), None, spec.eps) for gain in gains]
+        self.norms = load.group_norms(spec)
 
     def add(self, run: Pass, x: Tensor, layer: int) -> None:
         ops, spec = run.ops, self.spec
@@ -141,11 +192,16 @@ class Experts:
             self.shared.add(run, x)
 
 
+def _mixer(spec: AttentionSpec | MambaSpec, load: Loader) -> Attention | Mamba:
+    if isinstance(spec, MambaSpec):
+        return Mamba(spec, load)
+    return LatentAttention(spec, spec.latent, load) if spec.latent else Attention(spec, load)
+
+
 class Layer:
     def __init__(self, spec: LayerSpec, load: Loader) -> None:
-        mixer, feed = spec.mixer, spec.feed_forward
-        self.mixer_norm = load.norm(spec.mixer_norm)
-        self.mixer = Mamba(mixer, load) if isinstance(mixer, MambaSpec) else Attention(mixer, load)
+        feed = spec.feed_forward
+        self.mixer_norm, self.mixer = load.norm(spec.mixer_norm), _mixer(spec.mixer, load)
         self.feed_forward_norm = load.norm(spec.feed_forward_norm)
         self.feed_forward = (
             Dense(feed, load) if isinstance(feed, DenseSpec) else Experts(feed, load)

@@ -45,7 +45,8 @@ class Layout:
                 members.setdefault(window, []).append(index)
 
         self.frame_layers = depth = _frame_layers([len(layers) for layers in members.values()])
-        self.frame_bytes = depth * block_size * ops.kv_token_bytes(self.heads)
+        self.page_tokens = block_size // self.heads.shard.ranks  # of a block, in this shard
+        self.frame_bytes = depth * self.page_tokens * ops.kv_token_bytes(self.heads)
         self.state_frames = -(-4 * state_floats // self.frame_bytes)
         self.attention: tuple[AttentionGroup, ...] = ()
         self.places: dict[int, Place] = {}  # by layer

@@ -40,8 +40,36 @@ class NormSpec:
 
 @dataclass(frozen=True, eq=False)
 class RotarySpec:
-    frequencies: Tensor  # [head_dim / 2], radians per position
+    frequencies: Tensor  # [rotated values of a head / 2], radians per position
     amplitude: float
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Of a sequence's keys and values, this rank keeps the positions p with p % ranks == rank."""
+
+    rank: int = 0
+    ranks: int = 1  # divides the block size
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Attention to a compressed cache, in its absorbed form.
+
+    A token's one key is its latent, which is normed, then a part that is rotated in adjacent pairs.
+    Its value is that same latent. Each head's query is taken into the latent's space, and its
+    result out of it.
+    """
+
+    width: int  # of the latent
+    plain_dim: int  # of a head's query, before its rotated part
+    value_dim: int  # of a head's result
+    query: LinearSpec
+    # Both are from a latent to each head's [plain_dim + value_dim], of which each uses its part.
+    keys: LinearSpec
+    values: LinearSpec
+    query_down: LinearSpec | None = None  # this and its norm come before `query`
+    query_down_norm: NormSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +80,7 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     scale: float
-    qkv: LinearSpec
+    qkv: LinearSpec  # with a latent, only the key
     out: LinearSpec
     query_norm: NormSpec | None = None
     key_norm: NormSpec | None = None
@@ -61,6 +89,17 @@ class AttentionSpec:
     sinks: str | None = None  # the name of the weight
     first_key: int = 0
     out_norm: NormSpec | None = None
+    latent: LatentSpec | None = None
+    shard: Shard = Shard()
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent.width if self.latent else self.head_dim
+
+    @property
+    def vectors(self) -> int:
+        """Of `head_dim` values, that a token keeps for each KV head."""
+        return 1 if self.latent else 2
 
 
 @dataclass(frozen=True)
@@ -126,6 +165,8 @@ class ExpertsSpec:
     activation: Activation | ClampedGate
     stored: Stored
     shared: DenseSpec | None = None  # takes every row
+    groups: int = 1  # equal runs of experts
+    chosen_groups: int = 1  # a row chooses only from those with the highest best logits
 
     @property
     def count(self) -> int:

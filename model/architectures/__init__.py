@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from kvlens.errors import ConfigError
-from kvlens.model.architectures import gemma, gpt2, gpt_oss, granite, llama
+from kvlens.model.architectures import deepseek, gemma, gpt2, gpt_oss, granite, llama
 from kvlens.model.spec import ModelSpec
 
 # model_type: (the class that config.json names, the mapping)
@@ -22,6 +22,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Any], ModelSpec]]] = {
     "gemma3_text": ("Gemma3ForCausalLM", gemma.gemma3_text),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma.gemma3),
     "granitemoehybrid": ("GraniteMoeHybridForCausalLM", granite.granite_hybrid),
+    "deepseek_v2": ("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
 }
 
 

@@ -79,6 +79,6 @@ def window(config: Any, index: int) -> int | None:
 
 def chosen_experts(config: Any, count: int) -> int:
     chosen: int = config.num_experts_per_tok
-    if not 1 <= chosen <= count:
+    if not 1 <= (chosen or 0) <= count:
         raise ConfigError(f"num_experts_per_tok is {chosen}; it must be from 1 to {count}.")
     return chosen

@@ -51,7 +51,10 @@ class Norm:
 
 @dataclass(frozen=True)
 class Heads:
-    """What attention does to projected queries and keys before it compares them."""
+    """What attention does to projected queries and keys before it compares them.
+
+    With a latent, `key_norm` and `rotary` are each for their part of a head, and must be given.
+    """
 
     spec: AttentionSpec
     query_norm: Norm | None
@@ -143,13 +146,22 @@ class Ops(Protocol):
         """What one token takes in one layer's pages."""
 
     def kv_pages(self, specs: Sequence[AttentionSpec], pages: int, block_size: int) -> Tensor:
-        """[layer, KV head, page, entry] for equal layers. Its content is undefined."""
+        """[layer, KV head, page, entry] for equal layers. Its content is undefined.
+
+        A page has room for the tokens of a block that the layers' shard keeps.
+        """
 
     def batch_sizes(self, max_rows: int) -> list[int]:
         """What a batch's rows are padded to, rising to `max_rows`; empty if any number will do."""
 
     def record(self, forward: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         """A faster `forward(rows)`, which must only call these ops, on tensors that persist."""
+
+    def call(self, function: Callable[[int], None], rows: int) -> None:
+        """`function(rows)`, in its place among the ops. A recording gives it the rows of each run.
+
+        On a GPU it may only queue work on the device, and a recording replays that work alone.
+        """
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
         """out (+)= table[ids] * table.scale"""
@@ -169,15 +181,22 @@ class Ops(Protocol):
     ) -> None:
         """out (+)= scale * activation(x · matrix + bias); if gated, activation(gate) * value."""
 
+    def linear_by_head(self, x: Tensor, matrices: Matrix, out: Tensor) -> None:
+        """out[:, h] = x[:, h] · matrices[h], where h is one of equal runs of columns.
+
+        `matrices` is from `stack`, with no bias, gate or scale. No other column is written.
+        """
+
     def mix_experts(
         self, x: Tensor, logits: Tensor, experts: ExpertWeights, batch: Batch, out: Tensor, /
     ) -> None:
         """out += the sum over each row's chosen experts of weight * down(gated(up(x))).
 
         A row chooses the experts with its highest `logits`, which are float32, and a tie goes to
-        the lowest id. Whatever the logits hold, no id is out of range. The weights are a softmax
-        of the logits. `up` and `down` are as in `linear`, bias and scale included; what is between
-        them has `operand_dtype`. The terms are summed in float32, from the highest logit down.
+        the lowest id; it first chooses groups in the same way, each by its best logit. Whatever
+        the logits hold, no id is out of range. The weights are a softmax of the logits.
+        `up` and `down` are as in `linear`, bias and scale included; what is between them has
+        `operand_dtype`. The terms are summed in float32, from the highest logit down.
         Scratch belongs to the ops, and is kept for `batch.max_rows` rows.
         """
 
@@ -191,7 +210,17 @@ class Ops(Protocol):
         """Write each row's key and value to its slot, then attend over the keys that it sees.
 
         A slot that no row of the chunk sees may hold NaN. A row costs its window, not its length.
-        One that sees no key gives zeros.
+        One that sees no key gives zeros. With a latent, `qkv` has queries and a key, and no value.
+
+        One of several shards attends over its own keys, and `out` is float32, with value_dim + 1
+        columns for each head: its result, then the base-2 log of the sum of its softmax's terms,
+        which is minus infinity if there are none. Sinks count in shard 0 alone.
+        """
+
+    def merge_attention(self, parts: Tensor, value_dim: int, out: Tensor) -> None:
+        """Attention over all keys, from what `attend` gave each shard, summed in rank order.
+
+        `parts` is [rank, row, column], and its columns may be those of any run of heads.
         """
 
     def convolve(self, x: Tensor, mamba: MambaWeights, state: StatePart, out: Tensor, /) -> None:

@@ -1,5 +1,7 @@
 """Attention against float64 torch, and each row against the same row in another batch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.nn import functional
 
 from kvlens.model.batch import Batch, Chunk, Pages
 from kvlens.model.ops.interface import Heads, Norm
-from kvlens.model.spec import AttentionSpec
+from kvlens.model.spec import AttentionSpec, LatentSpec, Shard
 from support.devices import OP_DEVICES
 from support.ops import check_close, layout_of, noise, placed
 
@@ -17,20 +19,37 @@ pytestmark = pytest.mark.parametrize("device", OP_DEVICES)
 class Attending:
     """One layer's pages, all NaN at first, and a sequence's projected rows."""
 
-    def __init__(self, ops, heads, kv_heads, dim, length, block_size=16, sinks=False, **limits):
+    def __init__(
+        self,
+        ops,
+        heads,
+        kv_heads,
+        dim,
+        length,
+        block_size=16,
+        sinks=False,
+        latent=0,
+        ranks=1,
+        **limits,
+    ):
         self.ops, self.length, self.block_size = ops, length, block_size
-        self.spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, None, None, **limits)
-        self.qkv = noise(length, (heads + 2 * kv_heads) * dim)
-        angles = noise(length, dim // 2) * 3
+        compressed = LatentSpec(latent, 0, 0, None, None, None) if latent else None
+        self.spec = spec = AttentionSpec(
+            heads, kv_heads, dim, dim**-0.5, None, None, latent=compressed, **limits
+        )
+        self.qkv = noise(length, (heads + spec.vectors * kv_heads) * dim)
+        angles = noise(length, (dim - latent) // 2) * 3
         self.rotary = torch.cat([angles.cos(), angles.sin()], 1)
-        self.gains = noise(2, dim) / 4 + 1
-        norms = (Norm(ops.constant(gain), None, 1e-3) for gain in self.gains)
+        self.gains = noise(2, spec.value_dim) / 4 + 1
+        query_norm, key_norm = (Norm(ops.constant(gain), None, 1e-3) for gain in self.gains)
         self.sinks = noise(heads) + 2 if sinks else torch.full((heads,), -torch.inf)
         sinks = ops.constant(self.sinks) if sinks else None
-        self.heads = Heads(self.spec, *norms, ops.constant(self.rotary), sinks)
+        weights = None if latent else query_norm, key_norm, ops.constant(self.rotary), sinks
+        specs = [replace(spec, shard=Shard(rank, ranks)) for rank in range(ranks)]
+        self.shards = [Heads(own, *weights) for own in specs]
         count = -(-length // block_size)
         self.pages = np.arange(2 * count, 0, -2, dtype=np.int32)[:, None]
-        self.storage = ops.kv_pages([self.spec], 2 * count + 1, block_size)
+        self.storage = ops.kv_pages(specs, 2 * count + 1, block_size)  # a layer for each rank
         self.storage.fill_(torch.nan)
 
     def first_seen(self, position):
@@ -44,32 +63,50 @@ class Attending:
 
     def step(self, *spans, write_from=0, padding=0):
         """Attend to (start, end) spans in one batch, as sequences that share all their pages."""
-        ops, spec = self.ops, self.spec
+        ops, spec, ranks = self.ops, self.spec, len(self.shards)
         qkv = torch.cat([self.qkv[start:end] for start, end in spans])
         size = len(qkv) + padding
-        batch = Batch(layout_of(ops, [spec], self.length, self.block_size), size, len(spans))
-        batch.load(
-            [
-                Chunk([0] * (end - start), start, [Pages(self.held(start), write_from)])
-                for start, end in spans
-            ],
-            size,
-        )
-        out = ops.buffer(size, spec.heads * spec.head_dim, ops.operand_dtype)
-        plan = ops.plan_attention(batch, size, spec, batch.tables[0])
-        padded = torch.cat([qkv, torch.full((padding, qkv.shape[1]), torch.nan)])
-        ops.attend(placed(ops, padded), self.heads, self.storage[0], plan, out)
+        padded = placed(ops, torch.cat([qkv, torch.full((padding, qkv.shape[1]), torch.nan)]))
+        chunks = [
+            Chunk([0] * (end - start), start, [Pages(self.held(start), write_from)])
+            for start, end in spans
+        ]
+        out = ops.buffer(size, spec.heads * spec.value_dim, ops.operand_dtype)
+        parts = ops.buffer(ranks * size, spec.heads * (spec.value_dim + 1), torch.float32)
+        parts = parts.unflatten(0, (ranks, size))
+        for heads, storage, part in zip(self.shards, self.storage, parts, strict=True):
+            layout = layout_of(ops, [heads.spec], self.length, self.block_size)
+            batch = Batch(layout, size, len(spans))
+            batch.load(chunks, size)
+            plan = ops.plan_attention(batch, size, heads.spec, batch.tables[0])
+            ops.attend(padded, heads, storage, plan, part if ranks > 1 else out)
+        if ranks > 1:  # in two runs of heads, as two ranks would
+            for own, merged in zip(parts.chunk(2, 2), out.chunk(2, 1), strict=True):
+                ops.merge_attention(own, spec.value_dim, merged)
         return out[: len(qkv)].cpu()
 
-    def reference(self):
-        spec, dim = self.spec, self.spec.head_dim
-        rows = self.qkv.double().view(self.length, -1, dim).transpose(0, 1)
+    def prepared(self):
+        """Queries, keys and values, as [head, position, entry]."""
+        spec, (cos, sin) = self.spec, self.rotary.chunk(2, 1)
+        rows = self.qkv.double().view(self.length, -1, spec.head_dim).transpose(0, 1)
+
+        def normed(x, index):
+            return functional.rms_norm(x, x.shape[-1:], eps=1e-3) * self.gains[index]
+
+        def rotated(low, high):
+            return low * cos - high * sin, high * cos + low * sin
+
+        if spec.latent:
+            plain, rest = rows.tensor_split([spec.value_dim], 2)
+            plain[-1] = normed(plain[-1], 1)
+            rest = torch.stack(rotated(rest[:, :, ::2], rest[:, :, 1::2]), 3).flatten(2)
+            return *torch.cat([plain, rest], 2).tensor_split([-1]), plain[-1:]
         *compared, values = rows.split([spec.heads, spec.kv_heads, spec.kv_heads])
-        cos, sin = self.rotary.chunk(2, 1)
-        for index, gain in enumerate(self.gains):
-            low, high = (functional.rms_norm(compared[index], (dim,), eps=1e-3) * gain).chunk(2, 2)
-            compared[index] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
-        queries, keys = compared
+        halves = (normed(x, index).chunk(2, 2) for index, x in enumerate(compared))
+        return *(torch.cat(rotated(*pair), 2) for pair in halves), values
+
+    def reference(self):
+        spec, (queries, keys, values) = self.spec, self.prepared()
         keys, values = (x.repeat_interleave(spec.heads // spec.kv_heads, 0) for x in (keys, values))
         at = torch.arange(self.length)
         lowest = torch.tensor([self.first_seen(position) for position in range(self.length)])
@@ -92,6 +129,13 @@ class Attending:
         ((8, 1, 80, 70), {"window": 32, "first_key": 3, "sinks": True}),
         ((4, 2, 32, 70), {"sinks": True}),
         ((4, 2, 32, 70), {"first_key": 1}),
+        ((8, 1, 88, 300), {"latent": 80}),
+        ((3, 1, 27, 70), {"latent": 21}),
+        ((2, 1, 16, 600), {"ranks": 2}),
+        ((4, 2, 10, 70), {"ranks": 4, "first_key": 1}),
+        ((2, 1, 16, 70), {"ranks": 2, "window": 24, "sinks": True}),
+        ((2, 2, 16, 40), {"ranks": 2, "window": 1}),
+        ((2, 1, 24, 70), {"ranks": 2, "latent": 16}),
     ],
     ids=str,
 )
@@ -121,6 +165,8 @@ def test_attention(request, ops, shape, options):
         ({"window": 5}, 41, 43),
         ({"window": 100, "sinks": True}, 290, 300),
         ({"first_key": 1}, 1, 40),
+        ({"window": 5, "ranks": 2}, 41, 43),
+        ({"window": 24, "latent": 8}, 50, 70),
     ],
     ids=str,
 )

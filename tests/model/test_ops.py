@@ -91,3 +91,21 @@ def test_embed_and_convert(ops):
     ops.convert(out, narrow)
     assert out.cpu().equal(table[ids] * 36)
     assert narrow.cpu().equal((table[ids] * 36).to(ops.dtype))
+
+
+def test_a_recording_calls_python_between_kernels(ops, device):
+    if device == "interpreter":
+        pytest.skip("its captures keep Triton's launches alone")
+    first, second, third = (ops.buffer(5, 20, torch.float32) for _ in range(3))
+
+    def forward(rows):
+        ops.convert(first[:rows], second[:rows])
+        ops.call(lambda rows: second[:rows].mul_(2), rows)
+        ops.call(lambda rows: second[:rows].add_(rows), rows)
+        ops.convert(second[:rows], third[:rows])
+
+    program = ops.record(forward, 5)
+    for turn, rows in enumerate((5, 2, 2, 5)):
+        first.copy_(x := noise(5, 20) + turn)
+        program(rows)
+        assert third[:rows].cpu().equal(x[:rows] * 2 + rows)

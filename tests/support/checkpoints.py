@@ -37,6 +37,19 @@ _GRANITE = _SHAPE | {
     "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
+_DEEPSEEK = _SHAPE | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 80,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+}
+_GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
 
 # name: (model_type, config)
 TINY = {
@@ -48,6 +61,17 @@ TINY = {
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 80}),
     "qwen3-moe": ("qwen3_moe", _SHAPE | _QWEN_EXPERTS | {"mlp_only_layers": [1]}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_head": 2, "scale_attn_by_inverse_layer_idx": True}),
+    "deepseek": (
+        "deepseek_v2",
+        _DEEPSEEK
+        | _GROUPS
+        | {
+            "q_lora_rank": 40,
+            "routed_scaling_factor": 2.5,
+            "rope_parameters": _YARN | _STRETCHED | {"mscale": 1.0, "mscale_all_dim": 0.707},
+        },
+    ),
+    "deepseek-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
     # No size is a multiple of a vector's, and every product has a bias.
     "odd": (
         "llama",

@@ -4,14 +4,16 @@ Keys are taken in splits that start at multiples of SPLIT, with a running softma
 through their common tiles in one product, then each token carries its sums on through its own
 tiles: the same additions in the same order as if it were alone. Tiles at the start of a window
 are masked for some rows, so each token takes those by itself first.
+
+A shard numbers only the keys that it keeps, so its tiles and splits depend on positions alone too.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from kvlens.model.ops.cpu.jit import Pointer, inlined, subroutine
-from kvlens.model.ops.cpu.pages import TILE, Attention, first_seen, prepare_head
+from kvlens.model.ops.cpu.jit import Pointer, either, inlined, subroutine
+from kvlens.model.ops.cpu.pages import TILE, TILE_SHIFT, Attention, prepare_head
 from kvlens.model.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -27,7 +29,9 @@ from kvlens.model.ops.cpu.simd import (
     splat,
     store,
     store_lanes,
+    write,
 )
+from kvlens.model.ops.cpu.slots import Slotted, find_slots, prepare_any_head, tile_keys, tile_values
 from kvlens.model.ops.cpu.spans import FIELDS, MAX_QUERIES
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
 from kvlens.model.ops.cpu.tile import PANEL, STRIPS, multiply, steps_per_line
@@ -54,16 +58,20 @@ class Work(NamedTuple):
     last_values: Pointer  # and less those past the query
     strips: Pointer
     ahead: Pointer
+    # For pages of slots:
+    slots: Pointer  # [SPLIT]: where each token is
+    zeros: Pointer  # one slot's worth
+    panel: Pointer  # STRIPS tiles' keys, or a panel of a split's values
 
 
 def attend(arguments: Pointer, worker: Worker) -> None:
     op = arguments[0]
     most, dim, real = max(MAX_QUERIES, op.group), op.padded_dim, np.float32(0)
-    sum_stride = ceil_div(dim, PANEL) * PANEL
+    sum_stride = ceil_div(op.value_dim, PANEL) * PANEL
     work = Work(
-        scratch(worker, most * dim, op.out[0]),
+        scratch(worker, most * dim, op.operand[0]),
         scratch(worker, most * SCORE_STRIDE, real),
-        scratch(worker, most * SCORE_STRIDE, op.out[0]),
+        scratch(worker, most * SCORE_STRIDE, op.operand[0]),
         scratch(worker, most, real),
         scratch(worker, most + LANES, real),
         scratch(worker, most * LANES, real),
@@ -74,7 +82,12 @@ def attend(arguments: Pointer, worker: Worker) -> None:
         scratch(worker, TILE * dim, op.pages[0]),
         scratch(worker, SPLIT_TILES * STRIPS, op.pages),
         scratch(worker, SPLIT_TILES * STRIPS, op.pages),
+        scratch(worker, SPLIT, op.pages),
+        scratch(worker, 2 * dim, op.pages[0]),
+        scratch(worker, PANEL * max(dim, SPLIT), op.pages[0]),
     )
+    for at in range(0, 2 * dim, LANES):
+        store(work.zeros + at, splat(0.0))
     # Head by head, so that a prefix which several spans read stays in the core's cache.
     while take_job(worker, op.kv_heads * op.spans[0]):
         kv_head, index = divmod(worker.job, op.spans[0])
@@ -90,12 +103,12 @@ def _attend_span(
     pages = op.pages + kv_head * op.head_stride
     # Some row sees each tile from `earliest` to `latest`. Those from `clear` to `visible` are
     # common, and masked for no row.
-    earliest, clear, visible, latest = first_seen(op, first) // TILE, 0, common, 0
+    earliest, clear, visible, latest = op.firsts[first] // TILE, 0, common, 0
     for row in range(first, first + count):
-        earliest = min(earliest, first_seen(op, row) // TILE)
-        clear = max(clear, ceil_div(first_seen(op, row), TILE))
-        visible = min(visible, op.positions[row] // TILE)
-        latest = max(latest, op.positions[row] // TILE + 1)
+        earliest = min(earliest, op.firsts[row] // TILE)
+        clear = max(clear, ceil_div(op.firsts[row], TILE))
+        visible = min(visible, op.lasts[row] // TILE)
+        latest = max(latest, op.lasts[row] // TILE + 1)
     visible = max(visible, clear)
     _begin(op, work, kv_head, first, queries)
     for split in range(earliest // SPLIT_TILES, ceil_div(latest, SPLIT_TILES)):
@@ -117,13 +130,13 @@ def _attend_span(
 
 @inlined
 def _seen_tiles(op: Attention, row: int, low: int, high: int) -> tuple[int, int]:
-    return max(low, first_seen(op, row) // TILE), min(high, op.positions[row] // TILE + 1)
+    return max(low, op.firsts[row] // TILE), min(high, op.lasts[row] // TILE + 1)
 
 
 @inlined
 def _seen_keys(op: Attention, row: int, start: int) -> tuple[int, int]:
     """Within the split at `start`. If the row sees none there, the range is (0, 0)."""
-    low, high = max(first_seen(op, row) - start, 0), min(SPLIT, op.positions[row] + 1 - start)
+    low, high = max(op.firsts[row] - start, 0), min(SPLIT, op.lasts[row] + 1 - start)
     return (low, high) if low < high else (0, 0)
 
 
@@ -131,7 +144,7 @@ def _seen_keys(op: Attention, row: int, start: int) -> tuple[int, int]:
 def _begin(op: Attention, work: Work, kv_head: int, first: int, queries: int) -> None:
     for query in range(queries):
         token, member = divmod(query, op.group)
-        prepare_head(op, first + token, kv_head * op.group + member, op.query_gain, work.head)
+        _prepare(op, first + token, kv_head * op.group + member, op.query_gain, work.head)
         for at in range(0, op.padded_dim, LANES):
             store(work.queries + (query * op.padded_dim + at), load(work.head + at))
         for at in range(0, work.sum_stride, LANES):
@@ -147,28 +160,27 @@ def _begin(op: Attention, work: Work, kv_head: int, first: int, queries: int) ->
 def _end(op: Attention, work: Work, kv_head: int, first: int, queries: int) -> None:
     for query in range(queries):
         token, member = divmod(query, op.group)
-        out = op.out + (
-            (first + token) * op.out_stride + (kv_head * op.group + member) * op.head_dim
-        )
+        row, head, dim = first + token, kv_head * op.group + member, op.value_dim
+        out = op.out + (row * op.out_stride + head * (dim + op.partial))
         sums = work.sums + query * work.sum_stride
-        total = splat(lane_sum(load(work.totals + query * LANES)))
-        blind = op.positions[first + token] < op.first_key
-        for at in range(0, op.head_dim, LANES):
-            store_lanes(
-                out + at, op.head_dim - at, splat(0.0) if blind else load(sums + at) / total
-            )
+        total, blind = lane_sum(load(work.totals + query * LANES)), op.lasts[row] < op.firsts[row]
+        for at in range(0, dim, LANES):
+            store_lanes(out + at, dim - at, splat(0.0) if blind else load(sums + at) / splat(total))
+        if op.partial:
+            write(out + dim, work.peaks[query] + np.log2(total))
 
 
 @inlined
 def _keys(op: Attention, pages: Pointer, row: int, tile: int) -> Pointer:
     """The keys of a tile of the row's sequence. Its values follow them."""
-    page = op.tables[op.owners[row] * op.table_stride + (tile >> op.page_shift)]
-    stored = (page << op.page_shift) + (tile & ((1 << op.page_shift) - 1))
+    shift = op.page_shift - TILE_SHIFT
+    page = op.tables[op.owners[row] * op.table_stride + (tile >> shift)]
+    stored = (page << shift) + (tile & ((1 << shift) - 1))
     return pages + stored * 2 * TILE * op.padded_dim
 
 
 @subroutine
-def _score(
+def _score_tiles(
     op: Attention,
     work: Work,
     pages: Pointer,
@@ -184,9 +196,16 @@ def _score(
         for strip in range(STRIPS):
             work.strips[strip] = _keys(op, pages, row, min(tile + strip, high - 1))
             work.ahead[strip] = work.strips[strip] + TILE * dim
-        x, lines = work.queries + query * dim, dim // steps_per_line(pages)
-        out = work.scores + (query * SCORE_STRIDE + tile % SPLIT_TILES * TILE)
-        multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
+        _multiply_keys(op, work, query, queries, tile)
+
+
+@inlined
+def _multiply_keys(op: Attention, work: Work, query: int, queries: int, tile: int) -> None:
+    """Scores against the STRIPS tiles from `tile` on, whose keys `work.strips` points to."""
+    dim = op.padded_dim
+    x, lines = work.queries + query * dim, dim // steps_per_line(op.pages)
+    out = work.scores + (query * SCORE_STRIDE + tile % SPLIT_TILES * TILE)
+    multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
 
 
 @inlined
@@ -219,7 +238,7 @@ def _soften(op: Attention, work: Work, first: int, count: int, start: int) -> No
                 store(weights + at, weight)
             store(work.totals + query * LANES, total)
             sums = work.sums + query * work.sum_stride
-            for at in range(0, op.padded_dim, LANES):
+            for at in range(0, op.value_dim, LANES):
                 store(sums + at, load(sums + at) * decay)
 
 
@@ -240,7 +259,7 @@ def _masked_peak(scores: Pointer, low: int, high: int) -> np.float32:
 
 
 @subroutine
-def _mix(
+def _mix_tiles(
     op: Attention,
     work: Work,
     pages: Pointer,
@@ -254,8 +273,8 @@ def _mix(
     if low >= high:
         return
     dim, lines = op.padded_dim, TILE // steps_per_line(pages)
-    first, skipped = divmod(first_seen(op, row), TILE)
-    last, token = divmod(op.positions[row], TILE)
+    first, skipped = divmod(op.firsts[row], TILE)
+    last, token = divmod(op.lasts[row], TILE)
     if skipped == 0 or first == last:
         first = -1  # no tile is masked at its start alone
     if low == first:
@@ -263,7 +282,7 @@ def _mix(
         _select_values(stored, dim, skipped, TILE, work.first_values)
     if high > last:
         stored = _keys(op, pages, row, last) + TILE * dim
-        _select_values(stored, dim, first_seen(op, row) - last * TILE, token + 1, work.last_values)
+        _select_values(stored, dim, op.firsts[row] - last * TILE, token + 1, work.last_values)
     for column in range(0, dim, PANEL):
         for tile in range(low, high):
             values = work.last_values if tile == last else _keys(op, pages, row, tile) + TILE * dim
@@ -298,3 +317,42 @@ def _select_values(values: Pointer, dim: int, low: int, high: int, out: Pointer)
 def _low_bits(tokens: int, steps: int) -> int:
     """The bits of the first `tokens` tokens, in a word that holds `steps` of them."""
     return (1 << (32 // steps * min(max(tokens, 0), steps))) - 1
+
+
+@subroutine
+def _score_slots(
+    op: Slotted, work: Work, pages: Pointer, row: int, query: int, queries: int, low: int, high: int
+) -> None:
+    dim, rows = op.padded_dim, (row, row + queries // op.group)
+    find_slots(op, pages, rows, (low, high), work.zeros, work.slots)
+    for tile in range(low, high, STRIPS):
+        for strip in range(STRIPS):
+            work.strips[strip] = work.panel + min(strip, high - 1 - tile) * TILE * dim
+            work.ahead[strip] = work.slots[(min(tile + STRIPS + strip, high - 1) - low) * TILE]
+            if tile + strip < high:
+                tile_keys(op, work.slots + (tile + strip - low) * TILE, work.strips[strip])
+        _multiply_keys(op, work, query, queries, tile)
+
+
+@subroutine
+def _mix_slots(
+    op: Slotted, work: Work, pages: Pointer, row: int, query: int, queries: int, low: int, high: int
+) -> None:
+    if low >= high:
+        return
+    count = (high - low) * TILE
+    find_slots(op, pages, (row, row + 1), (low, high), work.zeros, work.slots)
+    x, strips = work.weights + (query * SCORE_STRIDE + low % SPLIT_TILES * TILE), work.strips
+    lines, stride = count // steps_per_line(pages), work.sum_stride
+    for column in range(0, op.value_dim, PANEL):
+        for strip in range(STRIPS):
+            strips[strip] = work.panel + strip * count * LANES
+            at = min(column + strip * LANES, op.padded_dim - LANES)
+            tile_values(op, work.slots, count, at, strips[strip])
+        out = work.sums + (query * stride + column)
+        multiply(queries, x, SCORE_STRIDE, strips, strips, False, 1, lines, out, stride, True)
+
+
+_prepare = either(prepare_head, prepare_any_head, Slotted)
+_score = either(_score_tiles, _score_slots, Slotted)
+_mix = either(_mix_tiles, _mix_slots, Slotted)

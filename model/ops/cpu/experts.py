@@ -19,6 +19,8 @@ class Route(NamedTuple):
     logits_stride: int
     experts: int
     chosen: int
+    groups: int
+    chosen_groups: int
     renormalize: bool
     choices: Pointer  # out: [row][rank], from the highest logit down
     weights: Pointer  # out: [row][rank]
@@ -28,15 +30,33 @@ class Route(NamedTuple):
 
 def choose_experts(arguments: Pointer, worker: Worker) -> None:
     op = arguments[0]
+    allowed = scratch(worker, op.experts, np.float32(0))
     while take_job(worker, worker.rows):
         logits = op.logits + worker.job * op.logits_stride
         choices, weights = op.choices + worker.job * op.chosen, op.weights + worker.job * op.chosen
-        _highest(logits, op.experts, op.chosen, choices)
+        _limit_to_groups(op, logits, allowed)
+        _highest(allowed, op.experts, op.chosen, choices)
         peak, total = logits[choices[0]], np.float32(0)
         for rank in range(op.chosen if op.renormalize else op.experts):
             total += np.exp(logits[choices[rank] if op.renormalize else rank] - peak)
         for rank in range(op.chosen):
             weights[rank] = np.exp(logits[choices[rank]] - peak) / total
+
+
+@inlined
+def _limit_to_groups(op: Route, logits: Pointer, out: Pointer) -> None:
+    """Copy the logits of the chosen groups. The others become minus infinity, as do NaNs."""
+    size = op.experts // op.groups
+    for expert in range(op.experts):
+        out[expert] = -np.inf
+    for _ in range(op.chosen_groups):
+        best, highest = 0, np.float32(-np.inf)
+        for expert in range(op.experts):
+            if logits[expert] > max(highest, out[expert]):  # so not in a group that is chosen
+                best, highest = expert, logits[expert]
+        for expert in range(best // size * size, (best // size + 1) * size):
+            if logits[expert] > -np.inf:
+                out[expert] = logits[expert]
 
 
 @inlined

@@ -19,6 +19,7 @@ from kvlens.model.ops.cpu.simd import (
     read,
     splat,
     store,
+    store_lanes,
     times_sigmoid,
     where_above,
 )
@@ -145,6 +146,42 @@ def _activate(x: Vector, activation: int) -> Vector:
         tail = series * exp2(x * x * splat(-LOG2_E / 2)) * splat(0.5)
         return x * where_above(x, zero, one - tail, tail)
     return maximum(zero, x) if activation == RELU else x
+
+
+class HeadProducts(NamedTuple):
+    x: Pointer  # [row][head][inputs]
+    x_stride: int
+    inputs: int
+    weight: Pointer  # a stack, with a matrix for each head
+    heads: int
+    lines: int
+    out: Pointer  # [row][head][outputs]
+    out_stride: int
+    outputs: int
+
+
+def linear_by_head(arguments: Pointer, worker: Worker) -> None:
+    op, rows = arguments[0], worker.rows
+    strip_size = op.lines * LANES * steps_per_line(op.weight)
+    sums = scratch(worker, ROW_BLOCK * PANEL, np.float32(0))
+    strips, ahead = scratch(worker, STRIPS, op.weight), scratch(worker, STRIPS, op.weight)
+    blocks, panels = ceil_div(rows, ROW_BLOCK), ceil_div(op.outputs, PANEL)
+    while take_job(worker, op.heads * blocks):
+        head, block = divmod(worker.job, blocks)
+        first, end = rows * block // blocks, rows * (block + 1) // blocks
+        x = op.x + (first * op.x_stride + head * op.inputs)
+        for panel in range(panels):
+            for strip in range(STRIPS):
+                strips[strip] = op.weight + ((head * panels + panel) * STRIPS + strip) * strip_size
+                ahead[strip] = strips[strip] + STRIPS * strip_size
+            multiply(
+                end - first, x, op.x_stride, strips, ahead, True, 1, op.lines, sums, PANEL, False
+            )
+            columns = min(PANEL, op.outputs - panel * PANEL)  # the next are another head's
+            for row in range(first, end):
+                out = op.out + (row * op.out_stride + head * op.outputs + panel * PANEL)
+                for at in range(0, columns, LANES):
+                    store_lanes(out + at, columns - at, load(sums + ((row - first) * PANEL + at)))
 
 
 class Embed(NamedTuple):

@@ -12,9 +12,20 @@ from torch import Tensor
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device, Host
 from kvlens.model.host import Arena, allocate
-from kvlens.model.ops.cpu import attention, experts, linear, mamba, norm, pages, sampling, spans
+from kvlens.model.ops.cpu import (
+    attention,
+    experts,
+    linear,
+    mamba,
+    merge,
+    norm,
+    pages,
+    sampling,
+    slots,
+    spans,
+)
 from kvlens.model.ops.cpu.jit import BUILD, NATIVE_BFLOAT16
-from kvlens.model.ops.cpu.program import Call, Kernel, Program, Threads
+from kvlens.model.ops.cpu.program import Call, Kernel, Program, Step, Threads, link
 from kvlens.model.ops.cpu.simd import LANES
 from kvlens.model.ops.cpu.tile import PANEL
 from kvlens.model.ops.interface import (
@@ -32,6 +43,7 @@ from kvlens.model.spec import Activation, AttentionSpec, ClampedGate, MambaSpec
 
 ABSENT = torch.zeros(1)  # stands for a float32 argument that a flag turns off
 NO_BLOCKS = torch.zeros(1, dtype=torch.int64)
+MIN_LATENT_GROUP = 4  # query heads; with fewer, making tiles would cost more than using them
 
 
 class Pairs(NamedTuple):
@@ -55,7 +67,8 @@ class CpuOps:
         self.operand_dtype = dtype if NATIVE_BFLOAT16 else torch.float32
         self.identity = f"cpu-{BUILD}"
         self._threads, self._arena = Threads(threads), Arena()
-        self._recording: list[Call] | None = None
+        self._recording: list[Call | Step] | None = None
+        self._operand = torch.zeros(1, dtype=self.operand_dtype)
         self._pairs = cache(self._new_pairs)
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -91,10 +104,10 @@ class CpuOps:
         return sum(mamba.state_floats(spec))
 
     def kv_token_bytes(self, spec: AttentionSpec) -> int:
-        return spec.kv_heads * 2 * _round_up(spec.head_dim, LANES) * self.dtype.itemsize
+        return spec.kv_heads * _token_entries(spec) * self.dtype.itemsize
 
     def kv_pages(self, specs: Sequence[AttentionSpec], pages: int, block_size: int) -> Tensor:
-        page = block_size * 2 * _round_up(specs[0].head_dim, LANES)
+        page = block_size // specs[0].shard.ranks * _token_entries(specs[0])
         return allocate((len(specs), specs[0].kv_heads, pages, page), self.dtype)
 
     def batch_sizes(self, max_rows: int) -> list[int]:
@@ -105,9 +118,15 @@ class CpuOps:
         self._recording = []
         try:
             forward(max_rows)
-            return Program(self._recording, self._threads)
+            return link(self._recording, self._threads)
         finally:
             self._recording = None
+
+    def call(self, function: Step, rows: int) -> None:
+        if self._recording is None:
+            function(rows)
+        else:
+            self._recording.append(function)
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
         lines, width = table.data.shape[1], out.shape[1]
@@ -141,6 +160,14 @@ class CpuOps:
     ) -> None:
         self._linear(x, matrix, out, activation, accumulate)
 
+    def linear_by_head(self, x: Tensor, matrices: Matrix, out: Tensor) -> None:
+        heads, _, lines = matrices.data.shape[:3]
+        inputs, outputs = x.shape[1] // heads, out.shape[1] // heads
+        arguments = linear.HeadProducts(
+            *_strided(x), inputs, matrices.data, heads, lines, *_strided(out), outputs
+        )
+        self._launch(linear.linear_by_head, arguments, len(x))
+
     def mix_experts(
         self, x: Tensor, logits: Tensor, weights: ExpertWeights, batch: Batch, out: Tensor, /
     ) -> None:
@@ -153,6 +180,8 @@ class CpuOps:
             *_strided(logits),
             spec.count,
             spec.chosen,
+            spec.groups,
+            spec.chosen_groups,
             bool(spec.renormalize),
             pairs.choices,
             pairs.weights,
@@ -172,54 +201,73 @@ class CpuOps:
         self._launch(experts.combine_pairs, exchange(out, pairs.outputs), rows)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
+        kv_heads = self._latent_groups(spec.heads) if spec.latent else spec.kv_heads
         plan = spans.Plan(
             batch.positions,
             batch.owners,
             *_strided(table.pages),
-            page_shift=(batch.block_size // pages.TILE).bit_length() - 1,
-            kv_heads=spec.kv_heads,
-            group=spec.heads // spec.kv_heads,
+            page_shift=batch.layout.page_tokens.bit_length() - 1,
+            kv_heads=kv_heads,
+            group=spec.heads // kv_heads,
             window=spec.window or batch.max_tokens,
             first_key=spec.first_key,
+            rank=spec.shard.rank,
+            ranks=spec.shard.ranks,
+            firsts=torch.zeros(rows, dtype=torch.int64),
+            lasts=torch.zeros(rows, dtype=torch.int64),
             spans=torch.zeros(1 + rows * spans.FIELDS, dtype=torch.int64),
         )
         self._launch(spans.plan_spans, plan, rows)
         return plan, table.slots
 
     def attend(self, qkv: Tensor, heads: Heads, storage: Tensor, plan: Any, out: Tensor, /) -> None:
-        (layout, slots), spec = plan, heads.spec
+        (layout, row_slots), spec = plan, heads.spec
         query_norm, key_norm = heads.query_norm, heads.key_norm
-        arguments = pages.Attention(
+        kind, store = pages.Attention, pages.store_keys_and_values
+        if _has_slots(spec):
+            kind, store = slots.Slotted, slots.store_slots
+        arguments = kind(
             *_strided(qkv),
             kv_heads=layout.kv_heads,
             group=layout.group,
             head_dim=spec.head_dim,
             padded_dim=_round_up(spec.head_dim, LANES),
+            value_dim=spec.value_dim,
+            latent=spec.latent is not None,
             scale=float(spec.scale),
-            window=layout.window,
-            first_key=layout.first_key,
             sinks=_optional(heads.sinks)[0],
-            has_sinks=heads.sinks is not None,
+            has_sinks=heads.sinks is not None and spec.shard.rank == 0,
             normed=query_norm is not None,
             query_gain=query_norm.gain if query_norm else ABSENT,
             key_gain=key_norm.gain if key_norm else ABSENT,
-            eps=float(query_norm.eps if query_norm else 0),
+            eps=float(key_norm.eps if key_norm else 0),
             rotated=heads.rotary is not None,
             rotary=_optional(heads.rotary)[0],
             pages=storage,
-            head_stride=storage.stride(0),
+            head_stride=0 if spec.latent else storage.stride(0),
             page_shift=layout.page_shift,
             positions=layout.positions,
-            slots=slots,
+            firsts=layout.firsts,
+            lasts=layout.lasts,
+            slots=row_slots,
             owners=layout.owners,
             tables=layout.tables,
             table_stride=layout.table_stride,
             spans=layout.spans,
+            operand=self._operand,
+            partial=spec.shard.ranks > 1,
             out=out,
             out_stride=out.stride(0),
         )
-        self._launch(pages.store_keys_and_values, arguments, len(qkv))
+        self._launch(store, arguments, len(qkv))
         self._launch(attention.attend, arguments, len(qkv))
+
+    def merge_attention(self, parts: Tensor, value_dim: int, out: Tensor) -> None:
+        heads = out.shape[1] // value_dim
+        arguments = merge.Merge(
+            *_strided(parts), parts.stride(1), len(parts), heads, value_dim, *_strided(out)
+        )
+        self._launch(merge.merge_shards, arguments, len(out))
 
     def convolve(self, x: Tensor, weights: MambaWeights, state: StatePart, out: Tensor, /) -> None:
         after_heads = state._replace(offset=state.offset + mamba.state_floats(weights.spec)[0])
@@ -294,6 +342,11 @@ class CpuOps:
         )
         self._launch(linear.linear, arguments, len(x))
 
+    def _latent_groups(self, heads: int) -> int:
+        """Query heads go to a latent in groups, as if to KV heads, so that threads share a row."""
+        most = min(len(self._threads.workers), max(heads // MIN_LATENT_GROUP, 1))
+        return max(count for count in range(1, most + 1) if heads % count == 0)
+
     def _new_pairs(self, count: int, width: int, inner: int) -> Pairs:
         return Pairs(
             choices=torch.zeros(count, dtype=torch.int64),
@@ -310,6 +363,15 @@ class CpuOps:
             Program([call], self._threads)(rows)
         else:
             self._recording.append(call)
+
+
+def _has_slots(spec: AttentionSpec) -> bool:
+    """Whether its pages are runs of slots, rather than of tiles."""
+    return spec.latent is not None or spec.shard.ranks > 1
+
+
+def _token_entries(spec: AttentionSpec) -> int:
+    return spec.vectors * _round_up(spec.head_dim, LANES)
 
 
 def _round_up(count: int, size: int) -> int:

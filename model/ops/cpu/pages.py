@@ -5,7 +5,7 @@ are the tokens, then its values, as strips whose depth is the tokens. Heads are 
 to whole vectors.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from kvlens.model.ops.cpu.team import Worker, scratch, take_job
 from kvlens.model.ops.cpu.tile import steps_per_line
 
 TILE = LANES
+TILE_SHIFT = TILE.bit_length() - 1
 
 
 class Attention(NamedTuple):
@@ -28,9 +29,9 @@ class Attention(NamedTuple):
     group: int  # query heads to a KV head
     head_dim: int
     padded_dim: int
+    value_dim: int
+    latent: bool  # then the KV heads are one and the same memory
     scale: float
-    window: int  # at least the longest sequence, for full attention
-    first_key: int
     sinks: Pointer
     has_sinks: bool
     normed: bool
@@ -41,22 +42,25 @@ class Attention(NamedTuple):
     rotary: Pointer
     pages: Pointer  # [KV head][page][tile][keys, values]
     head_stride: int
-    page_shift: int  # log2 of the tiles in a page
+    page_shift: int  # log2 of the tokens in a page
     positions: Pointer
+    firsts: Pointer  # these two are a `Plan`'s
+    lasts: Pointer
     slots: Pointer
     owners: Pointer
     tables: Pointer
     table_stride: int
     spans: Pointer
-    out: Pointer  # [row][query head][head_dim]
+    operand: Pointer  # only its type matters: that of queries and weights in a product
+    partial: bool  # each head's result is followed by its log-sum-exp
+    out: Pointer  # [row][query head][value_dim]
     out_stride: int
 
 
 @inlined
-def first_seen(op: Any, row: int) -> int:
-    """The position of the earliest key that the row sees."""
-    position: int = max(op.first_key, op.positions[row] - op.window + 1)
-    return position
+def copy_padded(x: Pointer, width: int, out: Pointer) -> None:
+    for at in range(0, width, LANES):
+        store(out + at, first_lanes(width - at, load(x + at), splat(0.0)))
 
 
 @inlined
@@ -66,8 +70,7 @@ def prepare_head(op: Attention, row: int, head: int, gain: Pointer, out: Pointer
     if op.normed:
         normalize(x, op.head_dim, gain, gain, False, op.eps, out)
     else:
-        for at in range(0, op.head_dim, LANES):
-            store(out + at, first_lanes(op.head_dim - at, load(x + at), splat(0.0)))
+        copy_padded(x, op.head_dim, out)
     if op.rotated:
         half, angles = op.head_dim // 2, op.rotary + op.positions[row] * op.head_dim
         whole = half // LANES * LANES

@@ -9,6 +9,7 @@ import struct
 import time
 from collections.abc import Callable
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numba
@@ -23,6 +24,7 @@ from kvlens.model.ops.cpu.jit import OPTIONS
 log = logging.getLogger(__name__)
 
 Kernel = Callable[[Any, team.Worker], None]
+Step = Callable[[int], None]  # takes the number of rows
 SCRATCH_BYTES = 64 << 20  # for each thread; the sampler needs most, 12 bytes a vocabulary entry
 FIELD_TYPES = {
     int: types.int64,
@@ -72,6 +74,20 @@ class Threads:
         self.workers = memory.numpy().view(team.WORKER)
         self.workers["thread"], self.workers["threads"] = range(count), count
         self.workers["scratch"] = [row.data_ptr() for row in self._scratch]
+
+
+def link(recording: list[Call | Step], threads: Threads) -> Step:
+    """Each run of kernels becomes a program. No thread is in one while a Python step runs."""
+    steps: list[Step] = []
+    for is_kernel, entries in groupby(recording, lambda entry: isinstance(entry, Call)):
+        run: list[Any] = list(entries)
+        steps += [Program(run, threads)] if is_kernel else run
+
+    def in_turn(rows: int) -> None:
+        for step in steps:
+            step(rows)
+
+    return steps[0] if len(steps) == 1 else in_turn
 
 
 @cache

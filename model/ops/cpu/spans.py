@@ -7,7 +7,8 @@ saves reading pages again; it changes no sum.
 from typing import NamedTuple
 
 from kvlens.model.ops.cpu.jit import Pointer, inlined
-from kvlens.model.ops.cpu.pages import TILE, first_seen
+from kvlens.model.ops.cpu.pages import TILE
+from kvlens.model.ops.cpu.simd import ceil_div
 from kvlens.model.ops.cpu.team import Worker, take_job
 
 MAX_QUERIES = 48  # in a span, unless one token has more; their scores should stay in cache
@@ -20,11 +21,17 @@ class Plan(NamedTuple):
     owners: Pointer
     tables: Pointer
     table_stride: int
-    page_shift: int
+    page_shift: int  # log2 of the tokens in a page
     kv_heads: int
     group: int
-    window: int
+    window: int  # at least the longest sequence, for full attention
     first_key: int
+    rank: int  # these two are the shard's
+    ranks: int
+    # [row]: the first and last keys that it sees, counting only those that the shard keeps.
+    # If it sees none, the last is before the first.
+    firsts: Pointer
+    lasts: Pointer
     # The number of spans, then for each: its first row, its rows, and the number of leading
     # tiles that are the same memory for all of them.
     spans: Pointer
@@ -33,6 +40,10 @@ class Plan(NamedTuple):
 def plan_spans(arguments: Pointer, worker: Worker) -> None:
     op, rows = arguments[0], worker.rows
     while take_job(worker, 1):
+        for row in range(rows):
+            first = max(op.first_key, op.positions[row] - op.window + 1)
+            op.firsts[row] = ceil_div(first - op.rank, op.ranks)
+            op.lasts[row] = (op.positions[row] - op.rank) // op.ranks
         most = TILE
         while most > 1 and (
             most * op.group > MAX_QUERIES
@@ -41,10 +52,10 @@ def plan_spans(arguments: Pointer, worker: Worker) -> None:
             most //= 2
         count = first = 0
         while first < rows:
-            size, common = 1, op.positions[first] // TILE + 1
+            size, common = 1, op.lasts[first] // TILE + 1
             while size < most and first + size < rows:
                 joint = _common_tiles(op, first, first + size, common)
-                starts_tile = op.positions[first + size] % TILE == 0
+                starts_tile = op.lasts[first + size] // TILE > op.lasts[first + size - 1] // TILE
                 if op.owners[first + size] == op.owners[first] and starts_tile:
                     break
                 if joint * size <= common * (size - 1):  # no more reads saved than without it
@@ -58,13 +69,13 @@ def plan_spans(arguments: Pointer, worker: Worker) -> None:
 
 @inlined
 def _common_tiles(op: Plan, row: int, other: int, limit: int) -> int:
-    limit = min(limit, op.positions[other] // TILE + 1)
+    limit = min(limit, op.lasts[other] // TILE + 1)
     if op.owners[row] != op.owners[other]:
-        if max(first_seen(op, row), first_seen(op, other)) >= TILE:
+        if max(op.firsts[row], op.firsts[other]) >= TILE:
             return 0  # a window has moved on, and the pages before it are anyone's
         ours = op.tables + op.owners[row] * op.table_stride
         theirs = op.tables + op.owners[other] * op.table_stride
-        for page in range(((limit - 1) >> op.page_shift) + 1):
+        for page in range((min(limit * TILE - 1, op.lasts[other]) >> op.page_shift) + 1):
             if ours[page] != theirs[page]:
-                return page << op.page_shift
+                return (page << op.page_shift) // TILE
     return limit

@@ -23,7 +23,8 @@ class Card(Device, Protocol):
 class CudaCard:
     asynchronous = True
 
-    def __init__(self) -> None:
+    def __init__(self, index: int | None = None) -> None:
+        """`index` is a rank's GPU among its host's."""
         if not torch.cuda.is_available() or torch.version.cuda is None:
             raise ConfigError(
                 f"torch {torch.__version__} finds no NVIDIA GPU. "
@@ -32,6 +33,13 @@ class CudaCard:
             )
         if importlib.util.find_spec("triton") is None:
             raise ConfigError("The GPU kernels need Triton. Install it, or use --device cpu.")
+        if index is not None:
+            if index >= (count := torch.cuda.device_count()):
+                raise ConfigError(
+                    f"Each rank needs a GPU of its own, but this host has {count}. "
+                    "Lower --tensor-parallel-size, or span hosts with torchrun."
+                )
+            torch.cuda.set_device(index)
         self.place = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.place)
         self.name: str = properties.name

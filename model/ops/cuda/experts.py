@@ -14,18 +14,27 @@ from torch import Tensor
 from kvlens.model.batch import Batch
 from kvlens.model.ops.cuda.jit import (
     INFINITY,
+    Block,
     Pointer,
     Scalar,
     ceil_div,
     kernel,
     launch,
     power_of_two,
+    subroutine,
 )
 from kvlens.model.ops.cuda.linear import Products, Routes
 from kvlens.model.ops.interface import ExpertWeights
 
 UNCHOSEN = tl.constexpr(-1)
 ROUTED_ROWS, GROUPED_ROWS, SUMMED_COLUMNS = 16, 1024, 1024  # that a program takes at a time
+
+
+@subroutine
+def _best(logits: Block, expert: Block, free: Block) -> Block:
+    """Of each row's free experts, the first with the highest logit."""
+    highest = tl.max(tl.where(free, logits, -INFINITY), 1, keep_dims=True)
+    return tl.min(tl.where(free & (logits == highest), expert, expert.shape[1]), 1, keep_dims=True)
 
 
 @kernel
@@ -41,6 +50,8 @@ def route(
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -52,11 +63,13 @@ def route(
     )
     x = tl.where(x > -INFINITY, x, -INFINITY)  # a NaN would equal nothing below
     rank = tl.full((ROWS, PADDED_EXPERTS), UNCHOSEN, tl.int32)
+    allowed = tl.full((ROWS, PADDED_EXPERTS), GROUPS == CHOSEN_GROUPS, tl.int1)
+    if CHOSEN_GROUPS < GROUPS:
+        for _ in range(CHOSEN_GROUPS):
+            best = _best(x, expert, ~allowed)
+            allowed |= expert // (EXPERTS // GROUPS) == best // (EXPERTS // GROUPS)
     for turn in range(CHOSEN):
-        free = rank == UNCHOSEN
-        highest = tl.max(tl.where(free, x, -INFINITY), 1, keep_dims=True)
-        best = tl.min(tl.where(free & (x == highest), expert, PADDED_EXPERTS), 1, keep_dims=True)
-        rank = tl.where(expert == best, turn, rank)
+        rank = tl.where(expert == _best(x, expert, allowed & (rank == UNCHOSEN)), turn, rank)
     shares = tl.exp(x - tl.max(x, 1, keep_dims=True))
     if RENORMALIZE:
         shares = tl.where(rank == UNCHOSEN, 0.0, shares)
@@ -141,6 +154,8 @@ class Experts:
             EXPERTS=spec.count,
             PADDED_EXPERTS=power_of_two(spec.count),
             CHOSEN=spec.chosen,
+            GROUPS=spec.groups,
+            CHOSEN_GROUPS=spec.chosen_groups,
             RENORMALIZE=spec.renormalize,
             ROWS=ROUTED_ROWS,
         )

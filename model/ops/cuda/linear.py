@@ -107,7 +107,7 @@ def _expert_of(
 def linear(
     x: Pointer,
     x_stride: Scalar,
-    weight: Pointer,  # [expert if any, outputs, inputs]; if gated, a gate and its value alternate
+    weight: Pointer,  # [expert or head if any, outputs, inputs]; gates and their values alternate
     bias: Pointer,
     scale: Scalar,
     alpha: Scalar,  # None unless the gate is a ClampedGate
@@ -123,6 +123,7 @@ def linear(
     max_rows: Scalar,
     experts: Scalar,
     EXPERTS: tl.constexpr,  # a power of two that holds `experts`
+    BY_HEAD: tl.constexpr,  # each head has a weight, and a run of columns in x and in out
     REPEATS: tl.constexpr,  # consecutive picks that read one row of x
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -144,6 +145,9 @@ def linear(
         weight += expert.to(tl.int64) * outputs * inputs
         if bias is not None:
             bias += expert * outputs
+    if BY_HEAD:
+        head = tl.program_id(1).to(tl.int64)
+        x, weight, out = x + head * inputs, weight + head * outputs * inputs, out + head * outputs
     index = row_tile * ROWS + tl.arange(0, ROWS)
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)
     step = tl.arange(0, DEPTH)
@@ -206,13 +210,14 @@ class Products:
         accumulate: bool = False,
         tile: Tile | None = None,
         routes: Routes | None = None,
+        heads: int = 1,
     ) -> None:
         """With `routes`, `out` has a row for each pick, and `x` one for each pick or each row."""
         rows, (outputs, inputs) = len(out), matrix.data.shape[-2:]
         counts, picks = routes or (None, None)
         experts, max_rows = routes.picks.shape if routes else (1, 1)
         busy = min(experts, rows)
-        tile = tile or self._choose(rows, outputs, busy)
+        tile = tile or self._choose(rows, outputs, busy, heads)
         row_tiles = busy + (rows - busy) // tile.rows  # each expert's last may be partly empty
         alpha = limit = None
         if isinstance(activation, ClampedGate):
@@ -220,11 +225,12 @@ class Products:
             activation = Activation.NONE
         launch(
             linear,
-            (row_tiles * ceil_div(outputs, tile.columns),),
+            (row_tiles * ceil_div(outputs, tile.columns), heads),
             *(x, x.stride(0), matrix.data, matrix.bias, float(matrix.scale), alpha, limit),
             *(out, out.stride(0), rows, row_tiles, outputs, inputs),
             *(counts, picks, max_rows, experts),
             EXPERTS=power_of_two(experts),
+            BY_HEAD=heads > 1,
             REPEATS=rows // len(x),
             ACTIVATION=int(activation),
             GATED=matrix.gated,
@@ -237,13 +243,13 @@ class Products:
             num_stages=min(tile.stages, self._stages_that_fit(tile)),
         )
 
-    def _best_tile(self, rows: int, outputs: int, experts: int) -> Tile:
+    def _best_tile(self, rows: int, outputs: int, experts: int, heads: int) -> Tile:
         """The one whose busiest processor loads least: a tile loads `rows + columns` a step."""
         each = ceil_div(rows, experts)
 
         def cost(tile: Tile) -> int:
             programs = experts * ceil_div(each, tile.rows) * ceil_div(outputs, tile.columns)
-            return ceil_div(programs, self._card.processors) * (tile.rows + tile.columns)
+            return ceil_div(heads * programs, self._card.processors) * (tile.rows + tile.columns)
 
         return min(self.tiles, key=cost)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
 from kvlens.model.ops.cuda import graphs, mamba, rows, sampling
-from kvlens.model.ops.cuda.attention import Attention
+from kvlens.model.ops.cuda.attention import Attention, merge
 from kvlens.model.ops.cuda.card import Card
 from kvlens.model.ops.cuda.experts import Experts
 from kvlens.model.ops.cuda.jit import BUILD, aligned, ceil_div, launch, power_of_two
@@ -68,10 +68,12 @@ class CudaOps:
         return mamba.state_floats(spec)
 
     def kv_token_bytes(self, spec: AttentionSpec) -> int:
-        return spec.kv_heads * 2 * spec.head_dim * self.dtype.itemsize
+        return spec.kv_heads * spec.vectors * spec.head_dim * self.dtype.itemsize
 
     def kv_pages(self, specs: Sequence[AttentionSpec], pages: int, block_size: int) -> Tensor:
-        shape = len(specs), specs[0].kv_heads, pages, block_size * 2 * specs[0].head_dim
+        spec = specs[0]
+        page = block_size // spec.shard.ranks * spec.vectors * spec.head_dim
+        shape = len(specs), spec.kv_heads, pages, page
         return torch.empty(shape, dtype=self.dtype, device=self._card.place)
 
     def batch_sizes(self, max_rows: int) -> list[int]:
@@ -79,6 +81,9 @@ class CudaOps:
 
     def record(self, forward: Callable[[int], None], max_rows: int) -> Callable[[int], None]:
         return graphs.Graphs(self._card, forward)
+
+    def call(self, function: Callable[[int], None], rows: int) -> None:
+        function(rows)
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, accumulate: bool = False) -> None:
         _each_row(rows.copy_rows, table.data, [ids, float(table.scale)], out, ACCUMULATE=accumulate)
@@ -99,6 +104,9 @@ class CudaOps:
     ) -> None:
         self.products.run(x, matrix, out, activation, accumulate)
 
+    def linear_by_head(self, x: Tensor, matrices: Matrix, out: Tensor) -> None:
+        self.products.run(x, matrices, out, heads=len(matrices.data))
+
     def mix_experts(
         self, x: Tensor, logits: Tensor, experts: ExpertWeights, batch: Batch, out: Tensor, /
     ) -> None:
@@ -106,7 +114,7 @@ class CudaOps:
         launcher.run(x, logits, experts, out)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
-        attention = self._attention(batch, spec.heads, spec.kv_heads, spec.head_dim)
+        attention = self._attention(batch)
         attention.plan(rows)
         return attention, table
 
@@ -114,6 +122,7 @@ class CudaOps:
         attention, table = plan
         attention.run(qkv, heads, pages, table, out)
 
+    merge_attention = staticmethod(merge)
     convolve = staticmethod(mamba.run_convolution)
     recur = staticmethod(mamba.run_recurrence)
 

@@ -1,6 +1,6 @@
-"""The kernel that norms and rotates heads, and writes keys and values to their pages.
+"""The kernels that norm and rotate heads, and write keys and values to their pages.
 
-One layer's pages are [KV head, slot, (key, value), head_dim].
+One layer's pages are [KV head, slot, (key, value), head_dim], or with a latent [1, slot, head_dim].
 """
 
 import triton.language as tl
@@ -57,3 +57,40 @@ def prepare_heads(
     kv_head = (head - HEADS - tl.where(is_value, KV_HEADS, 0)).to(tl.int64)
     cells = pages + kv_head * head_stride + (slot * 2 + is_value.to(tl.int64)) * DIM + entry
     tl.store(cells, x, inside & (head >= HEADS) & (slot != NO_SLOT))
+
+
+@kernel
+def prepare_latent_heads(
+    qkv: Pointer,  # [row][queries, key]
+    qkv_stride: Scalar,
+    gain: Pointer,
+    eps: Scalar,
+    rotary: Pointer,
+    positions: Pointer,
+    slots: Pointer,
+    queries: Pointer,  # out: [row, query head, DIM]
+    pages: Pointer,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PROGRAM_HEADS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS))[:, None]
+    entry = tl.arange(0, PADDED_DIM)[None, :]
+    inside, turned = (head <= HEADS) & (entry < DIM), (entry >= LATENT) & (entry < DIM)
+    starts = qkv + row * qkv_stride + head * DIM
+    x = tl.load(starts + entry, inside, 0.0)
+    scale = tl.rsqrt(tl.sum(tl.where(turned, 0.0, x * x), 1, keep_dims=True) / LATENT + eps)
+    plain = tl.where(head == HEADS, x * scale * tl.load(gain + entry, entry < LATENT, 0.0), x)
+    # Rotation pairs each entry past the latent with its neighbour.
+    index = tl.maximum(entry - LATENT, 0)
+    paired = tl.load(starts + LATENT + (index ^ 1), inside & turned, 0.0)
+    angles = rotary + tl.load(positions + row) * (DIM - LATENT) + index // 2
+    cos, sin = tl.load(angles, turned, 0.0), tl.load(angles + (DIM - LATENT) // 2, turned, 0.0)
+    x = tl.where(turned, x * cos + tl.where(index % 2 == 0, -paired, paired) * sin, plain)
+
+    tl.store(queries + (row * HEADS + head) * DIM + entry, x, inside & (head < HEADS))
+    slot = tl.load(slots + row + tl.zeros_like(head))
+    tl.store(pages + slot * DIM + entry, x, inside & (head == HEADS) & (slot != NO_SLOT))
