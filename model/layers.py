@@ -1,4 +1,4 @@
-"""A layer is a mixer (attention, latent or not, or Mamba-2) and a feed-forward (dense or experts)."""
+"""A layer is a mixer (attention or Mamba-2) and a feed-forward (dense or experts)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,6 @@ from kvlens.model.spec import (
     ExpertsSpec,
     LatentSpec,
     LayerSpec,
-    LinearSpec,
     MambaSpec,
 )
 
