@@ -39,6 +39,15 @@ class WindowHold:
             self._pages[index] = self._shelf.hold(page)
         self._first, self.written, self._borrowed = blocks.start, length, length % self._size > 0
 
+    def blank_pages(self, length: int) -> int:
+        return len(self._window(length))
+
+    def blank(self, length: int) -> None:
+        """As `resume`, on new pages that the caller fills."""
+        blocks = self._window(length)
+        self._pages = {index: self._shelf.new(self.group) for index in blocks}
+        self._first, self.written = blocks.start, length
+
     def missing_frames(self, length: int) -> int:
         return (len(self._missing(length)) + self._borrowed) * self.group.frames
 
@@ -107,6 +116,12 @@ class StateHold:
         page = find(parent.saved[self.group.name], tokens)
         assert page is not None
         self._states[length] = self._shelf.hold(page)
+
+    def blank_pages(self, length: int) -> int:
+        return 1
+
+    def blank(self, length: int) -> None:
+        self._states[length] = self._shelf.new(self.group)
 
     def missing_frames(self, length: int) -> int:
         return 0 if self._spare else self.group.frames

@@ -206,6 +206,29 @@ class PrefixCache(Store):
         if (length := self._resumable(path, tokens, lease.served)) > lease.computed:
             self._resume_at(lease, tokens, length)
 
+    def drop_holds(self, lease: Lease) -> None:
+        """So that `advance` can take blocks that come from a lower tier, with no checkpoint."""
+        for hold in lease.holds:
+            hold.release()
+        lease.holds = ()
+
+    def hold_blank(self, lease: Lease, length: int) -> bool:
+        """After `drop_holds`: new pages for a checkpoint, if they fit. Fill them, and `advance`."""
+        self._hold_nothing(lease)
+        frames = sum(hold.blank_pages(length) * hold.group.frames for hold in lease.holds)
+        if not self._fits(0, frames):
+            return False
+        self._make_room(0, frames)
+        for hold in lease.holds:
+            hold.blank(length)
+        return True
+
+    def hold_resident(self, lease: Lease, tokens: Sequence[int], bound: int) -> None:
+        """If no checkpoint came after all: go back to the last one here, up to `bound`."""
+        self._hold_nothing(lease)
+        path = lease.blocks[: self.geometry.blocks_for(lease.served)]
+        self._resume_at(lease, tokens, self._resumable(path, tokens, min(bound, lease.served)))
+
     def publish_tail(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Publish the last, partial block. Its owner may go on writing past those tokens."""
         own_tail = lease.served % self.block_size and not lease.borrowed
@@ -290,6 +313,11 @@ class PrefixCache(Store):
         self._serve(lease, match.served)
         self._resume_at(lease, tokens, match.resumable)
         return lease
+
+    def _hold_nothing(self, lease: Lease) -> None:
+        self.drop_holds(lease)
+        groups, lease.computed = self.geometry.checkpointed_groups, 0
+        lease.holds = tuple(new_hold(group, self.shelf, self.block_size) for group in groups)
 
     def _serve(self, lease: Lease, length: int) -> None:
         """The lease's blocks are cached ones, which hold this many of its tokens."""

@@ -94,6 +94,11 @@ class Prefill:
     queued_seconds: float
     miss: Miss | None  # given for a prompt's first choice
     scores: list[Score]  # if asked for: of each prompt token but the first
+    loaded: dict[str, int] = field(default_factory=dict)  # of the cached tokens, by lower tier
+
+    @property
+    def resident_tokens(self) -> int:
+        return self.cached_tokens - sum(self.loaded.values())
 
 
 @dataclass(slots=True)

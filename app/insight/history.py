@@ -30,6 +30,7 @@ class Timings(Shape):
 class PromptRecord:
     tokens: int
     cached_tokens: int | None = None  # None until it starts
+    loaded: dict[str, int] = field(default_factory=dict)  # of those, by lower tier
     miss: Miss | None = None
     role: str | None = None  # of the message that diverged
     leaf: Node | None = None  # where the trail has its tokens, and then its reply's
@@ -52,6 +53,7 @@ class Record:
     status: Status = "running"
     timings: Timings = field(default_factory=Timings)
     worst: int = 0  # the prompt that lost most
+    uncounted: list[tuple[str, int]] = field(default_factory=list)  # loads not yet in the totals
 
 
 @dataclass

@@ -26,8 +26,18 @@ class Totals(Shape):
     """The sum of `usage.prompt_tokens`."""
     hit_tokens: int = 0
     """The sum of `usage.prompt_tokens_details.cached_tokens`."""
+    loaded_tokens: dict[str, int] = field(default_factory=dict)
+    """Those of `hit_tokens` that came from each lower tier."""
     misses: dict[Reason, MissCount] = field(default_factory=dict)
     """Of every prompt that started, even if it was then aborted."""
+
+    @property
+    def resident_tokens(self) -> int:
+        return max(self.hit_tokens - sum(self.loaded_tokens.values()), 0)
+
+    def add_loaded(self, loads: list[tuple[str, int]]) -> None:
+        for tier, tokens in loads:
+            self.loaded_tokens[tier] = self.loaded_tokens.get(tier, 0) + tokens
 
 
 @dataclass

@@ -100,6 +100,8 @@ class Tracker:
             totals.requests += requests
             totals.queried_tokens += queried
             totals.hit_tokens += hit
+            totals.add_loaded(record.uncounted)
+        record.uncounted.clear()
         label = Label(record.namespace.salt, record.route, record.prompt_cache_key)
         self._traffic.timeline.add(
             time.time(), record.namespace.tenant, label, (requests, queried, hit)
@@ -116,7 +118,8 @@ class Tracker:
     def _start(self, index: int, request: Request, prefill: Prefill) -> None:
         traffic, record, miss = self._traffic, self._record, prefill.miss
         prompt, tokens = record.prompts[index], np.array(request.prompt, np.int32)
-        prompt.cached_tokens = prefill.cached_tokens
+        prompt.cached_tokens, prompt.loaded = prefill.cached_tokens, prefill.loaded
+        record.uncounted += prefill.loaded.items()
         if miss is not None:
             prompt.miss = miss = traffic.explain(
                 record.namespace, tokens, self._messages, miss, self._tools
