@@ -11,6 +11,7 @@ import msgspec
 
 from kvlens.cache.events import Event
 from kvlens.cache.hashing import Namespace
+from kvlens.cache.journal import KvEvent
 from kvlens.cache.listing import Selection
 from kvlens.engine.config import EngineInfo
 from kvlens.engine.request import Counters, HiddenQuery, Request, Update
@@ -124,6 +125,7 @@ class Report(Message):
     updates: list[Update] = []
     answers: list[msgspec.Raw] = []
     events: list[tuple[Namespace, Event]] = []
+    kv_events: list[KvEvent] = []
 
 
 def frame(message: Any) -> bytes:

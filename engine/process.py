@@ -60,7 +60,9 @@ def serve(engine: "Engine", channel: Channel) -> None:
     stop_answering_at = 0.0
 
     def report(**news: Any) -> None:
-        channel.send(messages.Report(engine.counters(), events=engine.cache.events.take(), **news))
+        events = engine.cache.events
+        news |= {"events": events.take(), "kv_events": events.take_journal()}
+        channel.send(messages.Report(engine.counters(), **news))
 
     while True:
         while channel.has_message() or not engine.busy:
@@ -143,6 +145,8 @@ def run(channel: Channel, config: EngineConfig) -> None:
         return
     start = msgspec.msgpack.decode(channel.receive(), type=messages.Start)
     engine.tokenizer = Tokenizer.from_str(start.tokenizer)
+    if config.kv_events_config:
+        engine.cache.events.keep_journal(engine.cache.geometry)
     # A full collection would walk every block in the middle of a step, for a second in a large
     # pool. Steps make no cycles, so none is needed.
     gc.freeze()
