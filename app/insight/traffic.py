@@ -136,7 +136,7 @@ class Tracker:
         stretches = traffic.trail.stretches(record.namespace, tokens)
         if miss is not None and miss.reason in ("disabled", "layer_not_cached"):
             stretches = [Stretch(0, miss.position, 0)]  # no size of cache would have helped
-        traffic.capacity.note(len(tokens), prefill.cached_tokens, stretches)
+        traffic.capacity.note(len(tokens), prefill.resident_tokens, stretches)
         if request.cache_write:
             prompt.leaf = traffic.trail.add(record.namespace, tokens, len(tokens))
         elif miss is not None:
