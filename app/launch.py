@@ -9,7 +9,19 @@ import uvloop
 
 from kvlens.app.settings import Settings
 from kvlens.engine.config import EngineConfig
+from kvlens.engine.ranks import torchrun
+from kvlens.engine.ranks.process import follow_torchrun
 from kvlens.errors import ConfigError
+
+
+def follow(model: str) -> bool:
+    """Under torchrun, all ranks but the first do this in place of serving. False for that one."""
+    from kvlens.app.hub import model_folder
+
+    if not (launched := torchrun.launched()) or launched.rank == 0:
+        return False
+    follow_torchrun(launched, lambda config: model_folder(model, config.load_format != "dummy"))
+    return True
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -30,6 +42,11 @@ def launch(name: str, settings: Settings, config: EngineConfig, port: socket.soc
     """Serve until stopped. False if the engine died."""
     from kvlens.app.engine_client import EngineClient
 
+    if (launched := torchrun.launched()) and launched.ranks != config.tensor_parallel_size:
+        raise ConfigError(
+            f"torchrun started {launched.ranks} ranks, "
+            f"but --tensor-parallel-size is {config.tensor_parallel_size}."
+        )
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     # uvicorn raises the signal again once it has drained. Exit by way of the `finally` below.
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell's `&` leaves SIGINT ignored

@@ -2,7 +2,10 @@
 
 import logging
 import timeit
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,10 +16,11 @@ from kvlens.cache.prefix_cache import PrefixCache, Reuse
 from kvlens.engine.config import SPECULATORS, EngineConfig, EngineInfo, layer_number
 from kvlens.engine.engine import Engine
 from kvlens.engine.identity import fingerprint
+from kvlens.engine.loading import Model, load_whole, new_ops
 from kvlens.engine.runner import Runner
 from kvlens.engine.sampling import NO_EDITS
 from kvlens.engine.scheduler import Scheduler
-from kvlens.engine.sizing import GIB, LIGHTER, size_pool
+from kvlens.engine.sizing import GIB, NO_GPU_MEMORY, size_pool
 from kvlens.engine.speculation.cached import CachedPath
 from kvlens.engine.speculation.costs import Costs
 from kvlens.engine.speculation.eagle import Eagle
@@ -25,16 +29,18 @@ from kvlens.engine.speculation.ngram import Ngrams
 from kvlens.engine.speculation.proposer import Proposer
 from kvlens.engine.speculation.speculator import Speculator
 from kvlens.errors import ConfigError
-from kvlens.model import host, storage
+from kvlens.model import storage
 from kvlens.model.architectures import read_spec
-from kvlens.model.batch import Batch, Chunk, Pages, States
-from kvlens.model.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from kvlens.model.decoder import Decoder, Weights
+from kvlens.model.batch import Chunk, Pages, States
+from kvlens.model.decoder import Decoder
 from kvlens.model.eagle import Head
 from kvlens.model.layout import Layout
 from kvlens.model.ops.interface import Draw, Ops
 from kvlens.model.self_check import check_exactness
 from kvlens.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from kvlens.engine.ranks.world import World
 
 log = logging.getLogger(__name__)
 
@@ -44,46 +50,47 @@ TOUCHED_BYTES = 2 * GIB
 SURE_MATCH = 8  # tokens: an n-gram this long drafts better than a head
 
 
-def build_engine(config: EngineConfig, ops: Ops | None = None) -> Engine:
-    """`ops` takes the place of the config's device and dtype."""
+def build_engine(
+    config: EngineConfig, ops: Ops | None = None, world: "World | None" = None
+) -> Engine:
+    """`ops` takes the place of the config's device and dtype, and `world` of starting ranks."""
     try:
-        return _build(config, ops or _ops(config))
+        return _build(config, ops, world)
     except torch.OutOfMemoryError:
-        raise ConfigError(
-            f"The GPU ran out of memory. {LIGHTER} If the model fits: lower "
-            "--gpu-memory-utilization, --cache-memory or --cache-tokens."
-        ) from None
+        raise ConfigError(NO_GPU_MEMORY) from None
 
 
-def _build(config: EngineConfig, ops: Ops) -> Engine:
-    folder, size = Path(config.model_folder), config.block_size
-    spec = read_spec(folder)
+def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engine:
+    spec, size = read_spec(Path(config.model_folder)), config.block_size
     max_tokens, layers = _context_length(config, spec), _cached_layers(config, spec)
-    checkpoint = _checkpoint(config, ops)
-    max_rows = config.max_num_batched_tokens or ops.step_rows
-    max_sequences = min(config.max_num_seqs, max_rows)  # so that each gets a row in each step
-    layout = Layout(spec, ops, size, max_tokens)
-    weights = Weights(spec, checkpoint, ops, max_tokens)
-    decoder, head = Decoder(weights, Batch(layout, max_rows, max_sequences)), None
+    model = _load(config, spec, ops, world)
+    decoder, ops, head = model.decoder, model.target.ops, None
+    max_rows, max_sequences = decoder.batch.max_rows, decoder.batch.max_chunks
     if config.speculator not in SPECULATORS:
         # It takes each row of a step, and each token drawn.
-        head = Head(Path(config.speculator), weights, max_rows + max_sequences, max_sequences, size)
+        head = Head(
+            Path(config.speculator), model.target, max_rows + max_sequences, max_sequences, size
+        )
         layers = layers.union(head.layers)
     # A trial on one page takes all the memory that steps need, so the pool can have the rest.
     if head:
         head.attach(1)
-    decoder.attach(storage.Frames(layout, 1).tensor, layers)
+    decoder.attach(model.new_frames(1).tensor, layers)
     compile_kernels(decoder, layers)
 
-    groups = _groups(layout, storage.hidden_token_bytes(spec, ops, sorted(layers)), head)
-    shape = Geometry(size, groups, 0, lead_tokens=max_rows * (1 + ops.device.asynchronous))
-    geometry = size_pool(config, shape, host.available_bytes(), ops.device.memory())
+    hidden_bytes, room = storage.hidden_token_bytes(spec, ops, sorted(layers)), model.room()
+    groups = partial(_groups, decoder.batch.layout, hidden_bytes, head)
+    lead_tokens = max_rows * (1 + ops.device.asynchronous)
+    # The pool must fit in the fullest GPU or host, but its bytes are counted over all ranks.
+    shape = Geometry(size, groups(room.ranks), 0, lead_tokens=lead_tokens)
+    geometry = size_pool(config, shape, room.host_bytes, room.gpu)
+    geometry = replace(geometry, groups=groups(config.tensor_parallel_size))
     blocks = geometry.total_blocks
     log.info("Cache: %d tokens in %.2f GiB", blocks * size, geometry.budget_bytes / GIB)
     if geometry.max_tokens < max_tokens:
         max_tokens = geometry.max_tokens
         log.warning("The cache's size limits a sequence to %d tokens", max_tokens)
-    frames = storage.Frames(layout, geometry.total_frames)
+    frames = model.new_frames(geometry.total_frames)
     hidden = storage.HiddenPages(spec, ops, blocks, size, sorted(layers))
     for pages, count in ((frames, geometry.total_frames), (hidden, blocks)):
         pages.fill(slice(count * TOUCHED_BYTES // geometry.budget_bytes), 0.0)
@@ -104,7 +111,7 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
         block_bytes=geometry.budget_bytes // blocks,
         checkpoint_blocks=-(-geometry.checkpoint_frames * blocks // geometry.total_frames),
         step_seconds=max_rows * row_seconds,
-        fingerprint=fingerprint(config, checkpoint, ops),
+        fingerprint=fingerprint(config, model.checkpoint, ops),
     )
     cache = PrefixCache(geometry, _reuse(config))
     scheduler = Scheduler(cache, max_sequences, max_rows)
@@ -114,13 +121,24 @@ def _build(config: EngineConfig, ops: Ops) -> Engine:
     )
 
 
-def _groups(layout: Layout, hidden_token_bytes: int, head: Head | None) -> tuple[Group, ...]:
+def _load(config: EngineConfig, spec: ModelSpec, ops: Ops | None, world: "World | None") -> Model:
+    if config.tensor_parallel_size == config.decode_context_parallel_size == 1:
+        return load_whole(config, spec, ops or new_ops(config))
+    from kvlens.engine.ranks.leader import load_parts  # the GPU's tests run without msgspec
+
+    return load_parts(config, spec, ops, world)
+
+
+def _groups(
+    layout: Layout, hidden_token_bytes: int, head: Head | None, ranks: int
+) -> tuple[Group, ...]:
     groups: list[Group] = []
+    frame_bytes = ranks * layout.frame_bytes
     for name, window, frames in layout.attention:
-        page = name, frames * layout.frame_bytes, frames
+        page = name, frames * frame_bytes, frames
         groups.append(WindowGroup(*page, window) if window else TokenGroup(*page))
     if frames := layout.state_frames:
-        groups.append(StateGroup("recurrent", frames * layout.frame_bytes, frames))
+        groups.append(StateGroup("recurrent", frames * frame_bytes, frames))
     groups.append(TokenGroup("hidden", layout.block_size * hidden_token_bytes))
     return (*groups, TokenGroup("draft", head.page_bytes)) if head else tuple(groups)
 
@@ -155,22 +173,6 @@ def _lone_row(decoder: Decoder, layers: frozenset[int]) -> torch.Tensor:
     return decoder.forward([Chunk([0], 0, pages, States(None, {}))], layers)[max(layers)]
 
 
-def _ops(config: EngineConfig) -> Ops:
-    """A device's libraries load only if it is used."""
-    dtype = getattr(torch, config.dtype)
-    if config.device == "cuda" or (config.device == "auto" and torch.cuda.is_available()):
-        from kvlens.model.ops.cuda.card import CudaCard
-
-        card = CudaCard()
-        log.info("Running on %s", card.name)
-        from kvlens.model.ops.cuda.ops import CudaOps
-
-        return CudaOps(dtype, card)
-    from kvlens.model.ops.cpu.ops import CpuOps
-
-    return CpuOps(dtype, config.threads or host.usable_cores())
-
-
 def compile_kernels(decoder: Decoder, layers: frozenset[int]) -> None:
     """Run every op, so that no request waits for a compiler."""
     ops, final = decoder.ops, _lone_row(decoder, layers | {0})
@@ -178,12 +180,6 @@ def compile_kernels(decoder: Decoder, layers: frozenset[int]) -> None:
     for rows in {1, *ops.batch_sizes(ops.logit_rows)}:
         logits = decoder.logits(final.expand(rows, -1))[:1]
     ops.score(logits, ops.sample(logits, [draw]).clamp(min=0))
-
-
-def _checkpoint(config: EngineConfig, ops: Ops) -> Checkpoint:
-    if config.load_format == "dummy":
-        return DummyCheckpoint(ops.device.place)
-    return SafetensorsCheckpoint(Path(config.model_folder))
 
 
 def _context_length(config: EngineConfig, spec: ModelSpec) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import NamedTuple
 
 from kvlens.cache.geometry import WINDOWS_PER_INTERVAL, Geometry
 from kvlens.cache.groups import StateGroup, WindowGroup
@@ -19,6 +20,18 @@ LIGHTER = (
     "Lower --max-num-batched-tokens, --max-num-seqs or --max-model-len, "
     "free the GPU of other programs, or serve a smaller model."
 )
+NO_GPU_MEMORY = (
+    f"The GPU ran out of memory. {LIGHTER} If the model fits: lower "
+    "--gpu-memory-utilization, --cache-memory or --cache-tokens."
+)
+
+
+class Room(NamedTuple):
+    """What is free for the pool."""
+
+    host_bytes: int
+    gpu: Memory | None
+    ranks: int = 1  # whose frames go in that one memory
 
 
 def size_pool(

@@ -19,9 +19,16 @@ from kvlens.model.spec import ModelSpec
 class Weights:
     """A model on the device, for sequences of up to `max_tokens`."""
 
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, max_tokens: int) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        max_tokens: int,
+        loader: type[Loader] = Loader,
+    ) -> None:
         self.spec, self.ops, self.max_tokens = spec, ops, max_tokens
-        load = Loader(checkpoint, ops, max_tokens)
+        load = loader(checkpoint, ops, max_tokens)
         self.embedding = load.matrix(spec.embedding)
         self.position_table = load.matrix(spec.positions) if spec.positions else None
         self.layers = [Layer(layer, load) for layer in spec.layers]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,19 +13,33 @@ from torch import Tensor
 from kvlens.errors import ConfigError
 from kvlens.model.batch import Batch, Chunk
 from kvlens.model.checkpoint import Checkpoint, SafetensorsCheckpoint
-from kvlens.model.decoder import Weights
 from kvlens.model.eagle_spec import HeadSpec, read_head_spec, with_attention
 from kvlens.model.layers import Layer, Pass
 from kvlens.model.layout import Layout
 from kvlens.model.loader import Loader
-from kvlens.model.ops.interface import Matrix
+from kvlens.model.ops.interface import Matrix, Ops
+from kvlens.model.spec import ModelSpec
 from kvlens.model.storage import Frames
+
+
+class Target(Protocol):
+    """What a head needs of the model that it drafts for."""
+
+    spec: ModelSpec
+    ops: Ops
+    max_tokens: int
+
+    @property
+    def embedding(self) -> Matrix: ...
+
+    @property
+    def head(self) -> Matrix: ...
 
 
 class HeadWeights:
     """A head on the device. One with no embedding or output layer takes its target's, unscaled."""
 
-    def __init__(self, spec: HeadSpec, checkpoint: Checkpoint, target: Weights) -> None:
+    def __init__(self, spec: HeadSpec, checkpoint: Checkpoint, target: Target) -> None:
         load, body = Loader(checkpoint, target.ops, target.max_tokens), spec.body
         self.spec, self.vocabulary = spec, _vocabulary(spec, checkpoint, target)
         self.tap_norms = [load.norm(norm) for norm in spec.tap_norms]
@@ -49,7 +64,7 @@ class Head:
     """
 
     def __init__(
-        self, folder: Path, target: Weights, max_rows: int, max_chunks: int, block_size: int
+        self, folder: Path, target: Target, max_rows: int, max_chunks: int, block_size: int
     ) -> None:
         try:
             spec = read_head_spec(folder, target.spec)
@@ -173,7 +188,7 @@ def _padded(rows: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, rows)] if sizes else rows
 
 
-def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Weights) -> Tensor | None:
+def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Target) -> Tensor | None:
     """The target's id for each of the head's, on the device; None if they are the same."""
     count, limit = spec.output.outputs, target.spec.vocab_size
     if count == limit:
@@ -189,7 +204,7 @@ def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Weights) -> Tens
     return ids.to(target.ops.device.place)
 
 
-def _borrowed_output(target: Weights, vocabulary: Tensor | None) -> Matrix:
+def _borrowed_output(target: Target, vocabulary: Tensor | None) -> Matrix:
     ops, whole = target.ops, replace(target.head, scale=1.0)
     if vocabulary is None:
         return whole

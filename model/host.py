@@ -37,13 +37,13 @@ class Arena:
         return taken.view(dtype).view(shape)
 
 
-def available_bytes(cgroup: Path = CGROUP) -> int:
-    """Free memory, or what the container's limit leaves if that is less."""
+def available_bytes(cgroup: Path = CGROUP, ranks: int = 1) -> int:
+    """Free memory, or if it is less, what the container's limit leaves beside so many ranks."""
     free = psutil.virtual_memory().available
     for limit_file in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes"):
         if limit_file.exists() and (limit := limit_file.read_text().strip()).isdigit():
             # The cgroup's own usage figure includes file cache, which gives way under pressure.
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
+            free = min(free, int(limit) - ranks * psutil.Process().memory_info().rss)
     return max(int(free), 0)
 
 

@@ -35,12 +35,12 @@ class Frames:
 
     def read(self, frames: NDArray[np.int32]) -> Tensor:
         """A copy of one or more, as [frame, byte], on its way to the host."""
-        data = self._take(frames)
+        data = self.take(frames)
         return self._device.download(data) if self._device.asynchronous else data
 
     def write(self, frames: NDArray[np.int32], data: Tensor) -> None:
         """`data` is as `read` gives it, and must not be written to afterwards."""
-        self._put(frames, self._device.upload(data))
+        self.put(frames, self._device.upload(data))
 
     def copy(self, source: NDArray[np.int32], target: NDArray[np.int32]) -> None:
         for old, new in zip(source.tolist(), target.tolist(), strict=True):
@@ -49,7 +49,8 @@ class Frames:
     def fill(self, frames: slice, value: float) -> None:
         self.tensor[:, :, frames] = value
 
-    def _take(self, frames: NDArray[np.int32]) -> Tensor:
+    def take(self, frames: NDArray[np.int32]) -> Tensor:
+        """As `read`, but it stays on the device."""
         pieces, places = self._pieces, self._places(frames)
         # Huge pages fault in four times as fast as the allocator's.
         out = allocate((len(places), pieces.shape[1]), pieces.dtype) if pieces.is_cpu else None
@@ -57,7 +58,8 @@ class Frames:
             torch.index_select(pieces, 0, places, out=out).view(torch.uint8).view(len(frames), -1)
         )
 
-    def _put(self, frames: NDArray[np.int32], data: Tensor) -> None:
+    def put(self, frames: NDArray[np.int32], data: Tensor) -> None:
+        """As `write`, from the device."""
         words = data.contiguous().view(torch.int64).view(-1, self._pieces.shape[1])
         self._pieces.index_copy_(0, self._places(frames), words)
 

@@ -1,7 +1,7 @@
 """The devices that tests run on. Two stand in for a GPU, and are stricter than one."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import numpy as np
@@ -82,13 +82,22 @@ class Interpreted(Lagging):
     def capture(self, work):
         from triton.runtime.interpreter import GridExecutor
 
-        with mock.patch.object(GridExecutor, "__call__", autospec=True) as launch:
+        from kvlens.model.ops.cuda.ops import CudaOps
+
+        def note(function):
+            return lambda *args, **kwargs: calls.append(partial(function, *args, **kwargs))
+
+        calls = []
+        with (
+            mock.patch.object(GridExecutor, "__call__", note(GridExecutor.__call__)),
+            mock.patch.object(CudaOps, "call", note(CudaOps.call)),
+        ):
             work()
 
         def replay():
             self.replays += 1
-            for call in launch.call_args_list:
-                GridExecutor.__call__(*call.args, **call.kwargs)
+            for call in calls:
+                call()
 
         return replay
 

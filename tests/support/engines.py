@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from functools import cache
 
+import pytest
 import torch
 
 from kvlens.cache.audit import audit
@@ -14,6 +15,7 @@ from kvlens.engine.request import HiddenQuery, Request, Sampling, Stops
 from support.checkpoints import LAYERS, VOCAB_SIZE
 from support.devices import new_ops
 from support.heads import tiny_head
+from support.ranks import shared_world
 
 GREEDY = Sampling()
 SEEDED = Sampling(temperature=0.9, top_k=50, top_p=0.95, seed=7, repetition_penalty=1.1)
@@ -25,9 +27,17 @@ def new_engine(folder, device="cpu", **settings):
     defaults = {"cache_tokens": 8192, "max_num_seqs": 16, "max_num_batched_tokens": 512}
     defaults["speculator"] = "off"  # or steps and rows would depend on timing
     config = EngineConfig(str(folder), **defaults | settings)
+    world = None
+    if (ranks := config.tensor_parallel_size) > 1:
+        if device == "cuda" and torch.cuda.device_count() < ranks:
+            pytest.skip(f"there are fewer than {ranks} GPUs")
+        pytest.importorskip("msgspec")
+        # For the followers, which have a device of the same kind.
+        config = replace(config, device="cuda" if device == "interpreter" else "cpu")
+        config, world = replace(config, threads=config.threads or 1), shared_world(ranks)
     if device in ("cpu", "cuda"):
-        return build_engine(replace(config, device=device))
-    return build_engine(config, new_ops(device, config.dtype, config.threads or 2))
+        return build_engine(replace(config, device=device), world=world)
+    return build_engine(config, new_ops(device, config.dtype, config.threads or 2), world)
 
 
 def speculating(name, speculator, length=5):
