@@ -52,6 +52,9 @@ def launch(name: str, settings: Settings, config: EngineConfig, port: socket.soc
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell's `&` leaves SIGINT ignored
         signal.signal(number, lambda *_: sys.exit(0))
     engine = EngineClient(config)
+    # transformers would load torch, which takes seconds and 225 MiB. Only the engine needs it.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         from kvlens.app.server import serve  # takes seconds, which the engine spends loading
 
