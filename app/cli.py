@@ -10,7 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 import kvlens
 from kvlens.app.client.commands import cache
-from kvlens.app.launch import bind, launch
+from kvlens.app.launch import bind, follow, launch
 from kvlens.app.settings import Settings
 from kvlens.app.tenants import Keys
 from kvlens.engine.config import MAX_DRAFT_TOKENS, SPECULATORS, EngineConfig
@@ -130,6 +130,8 @@ def serve(model: str, **flags: Any) -> None:
     engine_flags = {name: flags.pop(name) for name in flags.keys() & ENGINE_DEFAULTS.keys()}
     given = {name: value for name, value in engine_flags.items() if value is not None}
     try:
+        if follow(model):
+            return
         settings = Settings(keys=Keys(flags.pop("api_key"), flags.pop("api_keys_file")), **flags)
         port = bind(settings)
         log.info("Loading %s", model)

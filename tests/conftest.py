@@ -16,6 +16,7 @@ ALIKE |= {"qwen2-window", "gemma3", "granite-dense", "deepseek-lite"}
 def pytest_addoption(parser):
     choices = ["off", "auto", "ngram", "eagle"]
     parser.addoption("--speculator", choices=choices, default="off", help="for test_exactness.py")
+    parser.addoption("--layout", help="TENSOR,CONTEXT parallel sizes, for test_exactness.py")
     parser.addoption("--sweep", action="store_true", help="also run the cases that CI leaves out")
 
 
@@ -66,8 +67,13 @@ def device(request):
 
 
 @pytest.fixture
-def start(device):
+def start(request, device):
     """Builds an engine for a checkpoint's folder, on each device in turn."""
     from support.engines import new_engine
 
+    if layout := request.config.getoption("layout"):
+        from support.ranks import in_layout
+
+        ranks, context_ranks = map(int, layout.split(","))
+        return partial(in_layout, ranks=ranks, context_ranks=context_ranks, device=device)
     return partial(new_engine, device=device, threads=1)  # the other core has another test
