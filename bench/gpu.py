@@ -42,6 +42,9 @@ SHAPES = {  # model_type, FIELDS, head_dim, vocab_size, tied
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 128, 151936, False),
     "granite-4-h-tiny": ("granitemoehybrid", (1536, 512, 40, 12, 4), 128, 100352, True),
     "granite-4-h-small": ("granitemoehybrid", (4096, 768, 40, 32, 8), 128, 100352, True),
+    "deepseek-v2-lite": ("deepseek_v2", (2048, 10944, 27, 16, 16), 64, 102400, False),
+    # DeepSeek-V2 has 60 layers, which no one card holds.
+    "deepseek-v2-6-layers": ("deepseek_v2", (5120, 12288, 6, 128, 128), 64, 102400, False),
 }
 
 
@@ -50,6 +53,7 @@ def experts(count: int, chosen: int, **others: Any) -> dict[str, Any]:
 
 
 GRANITE = {"layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4, "mamba_d_state": 128}
+DEEPSEEK = {"num_experts_per_tok": 6, "n_shared_experts": 2, "first_k_dense_replace": 1}
 # The rest of the config of each model with windows, experts or states. These run with no rival.
 MORE_FIELDS = {
     "gpt-oss-20b": experts(32, 4, sliding_window=128, max_position_embeddings=131072),
@@ -59,6 +63,17 @@ MORE_FIELDS = {
     "granite-4-h-tiny": experts(64, 6, shared_intermediate_size=1024, mamba_n_heads=48, **GRANITE),
     "granite-4-h-small": experts(
         72, 10, shared_intermediate_size=1536, mamba_n_heads=128, **GRANITE
+    ),
+    "deepseek-v2-lite": dict(
+        DEEPSEEK, n_routed_experts=64, moe_intermediate_size=1408, q_lora_rank=None
+    ),
+    "deepseek-v2-6-layers": dict(
+        DEEPSEEK,
+        n_routed_experts=160,
+        moe_intermediate_size=1536,
+        topk_method="group_limited_greedy",
+        n_group=8,
+        topk_group=3,
     ),
 }
 CONTEXT, ROUNDS, DECODED = 8192, 3, 64

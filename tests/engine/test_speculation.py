@@ -25,7 +25,7 @@ from support.engines import (
     tokens,
 )
 
-ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", *HYBRID]
+ARCHITECTURES = ["llama", "mistral", "qwen2", "qwen3", "qwen3-moe", "gpt2", "deepseek", *HYBRID]
 DOCUMENT = tokens(LONG - 30, 1)
 PROMPT = tokens(45, 2)
 # Few tokens are likely, so that a random model repeats itself and a random head often agrees.

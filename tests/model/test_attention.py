@@ -1,5 +1,6 @@
 """Attention against float64 torch, and each row against the same row in another batch."""
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from kvlens.model.batch import Batch, Chunk, Pages
 from kvlens.model.ops.interface import Heads, Norm
 from kvlens.model.spec import AttentionSpec, LatentSpec, Shard
 from support.devices import OP_DEVICES
-from support.ops import check_close, layout_of, noise, placed
+from support.ops import check_close, layout_of, noise, placed, variation
 
 pytestmark = pytest.mark.parametrize("device", OP_DEVICES)
 
@@ -61,15 +62,23 @@ class Attending:
         pages[: min(self.first_seen(start), start) // self.block_size] = 0
         return pages
 
-    def step(self, *spans, write_from=0, padding=0):
-        """Attend to (start, end) spans in one batch, as sequences that share all their pages."""
+    def fork(self, blocks):
+        """Another sequence in the same storage, which shares this many blocks."""
+        other, length = copy(self), blocks * self.block_size
+        other.qkv = torch.cat([self.qkv[:length], -self.qkv[length:]])
+        other.pages = np.concatenate([self.pages[:blocks], self.pages[blocks:] - 1])
+        return other
+
+    def step(self, *spans, write_from=0, padding=0, owners=None):
+        """Attend to (start, end) spans in one batch, each as a sequence; by default, like this."""
         ops, spec, ranks = self.ops, self.spec, len(self.shards)
-        qkv = torch.cat([self.qkv[start:end] for start, end in spans])
+        spans = list(zip(owners or [self] * len(spans), spans, strict=True))
+        qkv = torch.cat([owner.qkv[start:end] for owner, (start, end) in spans])
         size = len(qkv) + padding
         padded = placed(ops, torch.cat([qkv, torch.full((padding, qkv.shape[1]), torch.nan)]))
         chunks = [
-            Chunk([0] * (end - start), start, [Pages(self.held(start), write_from)])
-            for start, end in spans
+            Chunk([0] * (end - start), start, [Pages(owner.held(start), write_from)])
+            for owner, (start, end) in spans
         ]
         out = ops.buffer(size, spec.heads * spec.value_dim, ops.operand_dtype)
         parts = ops.buffer(ranks * size, spec.heads * (spec.value_dim + 1), torch.float32)
@@ -119,23 +128,25 @@ class Attending:
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((3, 1, 64, 600), {}),
+        variation((3, 1, 64, 600), {}),
         ((2, 2, 10, 70), {}),
-        ((8, 2, 128, 70), {}),
-        ((71, 1, 80, 21), {}),
+        variation((8, 2, 128, 70), {}),
+        variation((71, 1, 80, 21), {}),
         ((2, 1, 16, 600), {"window": 300, "sinks": True}),
-        ((2, 1, 16, 300), {"window": 24}),
-        ((2, 2, 10, 70), {"window": 1}),
+        variation((2, 1, 16, 300), {"window": 24}),
+        variation((2, 2, 10, 70), {"window": 1}),
         ((8, 1, 80, 70), {"window": 32, "first_key": 3, "sinks": True}),
-        ((4, 2, 32, 70), {"sinks": True}),
-        ((4, 2, 32, 70), {"first_key": 1}),
-        ((8, 1, 88, 300), {"latent": 80}),
-        ((3, 1, 27, 70), {"latent": 21}),
-        ((2, 1, 16, 600), {"ranks": 2}),
-        ((4, 2, 10, 70), {"ranks": 4, "first_key": 1}),
-        ((2, 1, 16, 70), {"ranks": 2, "window": 24, "sinks": True}),
-        ((2, 2, 16, 40), {"ranks": 2, "window": 1}),
-        ((2, 1, 24, 70), {"ranks": 2, "latent": 16}),
+        variation((4, 2, 32, 70), {"sinks": True}),
+        variation((4, 2, 32, 70), {"first_key": 1}),
+        variation((8, 1, 88, 300), {"latent": 80}),
+        variation((3, 1, 27, 70), {"latent": 21}),
+        variation((2, 1, 16, 1100), {"ranks": 2}),
+        variation((2, 1, 16, 1100), {"ranks": 2, "window": 601}),
+        variation((4, 2, 10, 70), {"ranks": 4, "first_key": 1}),
+        variation((2, 1, 16, 21), {"ranks": 16, "sinks": True}),
+        ((2, 1, 16, 40), {"ranks": 2, "window": 23, "sinks": True}),
+        variation((2, 2, 16, 40), {"ranks": 2, "window": 1}),
+        ((2, 1, 27, 40), {"ranks": 2, "latent": 21}),
     ],
     ids=str,
 )
@@ -160,13 +171,13 @@ def test_attention(request, ops, shape, options):
 @pytest.mark.parametrize(
     ("options", "start", "end"),
     [
-        ({"window": 24}, 270, 271),
+        variation({"window": 24}, 270, 271),
         ({"window": 24}, 275, 300),
         ({"window": 5}, 41, 43),
-        ({"window": 100, "sinks": True}, 290, 300),
+        variation({"window": 100, "sinks": True}, 290, 300),
         ({"first_key": 1}, 1, 40),
         ({"window": 5, "ranks": 2}, 41, 43),
-        ({"window": 24, "latent": 8}, 50, 70),
+        variation({"window": 24, "latent": 8}, 50, 70),
     ],
     ids=str,
 )
@@ -174,6 +185,19 @@ def test_slots_that_no_row_sees_may_hold_nan(ops, costly, options, start, end):
     clean, stale = (Attending(ops, 2, 1, 16, end, **options) for _ in range(2))
     stale.step((0, start), write_from=stale.first_seen(start))
     assert stale.step((start, end)).equal(clean.step((0, end))[start:])
+
+
+@pytest.mark.variation
+@pytest.mark.parametrize("options", [{}, {"ranks": 2}, {"ranks": 4, "latent": 8}], ids=str)
+def test_sequences_that_part_ways_inside_a_shards_tile(ops, costly, options):
+    first = Attending(ops, 2, 1, 16, 100, **options)
+    pair = first, first.fork(5)
+    wanted = [owner.step((0, 100)) for owner in pair]
+    places = [99, 99, 80, 79, 81, 95, 96, 64, 63, 3, 0, 98] * 4  # enough rows for spans of several
+    spans, owners = [(place, place + 1) for place in places], pair * (len(places) // 2)
+    rows = first.step(*spans, write_from=100, owners=owners)
+    assert rows.equal(torch.stack([wanted[row % 2][place] for row, place in enumerate(places)]))
+    assert not rows[0].equal(rows[1])
 
 
 @pytest.mark.parametrize("padding", [1, 40])

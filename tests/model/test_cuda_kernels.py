@@ -17,12 +17,12 @@ from kvlens.model.spec import Activation, ExpertsSpec, LinearSpec, Stored
 from support.checkpoints import VOCAB_SIZE, random_model
 from support.decoders import Bare, Text
 from support.devices import CUDA, INTERPRETER, new_ops, shared_ops, tensor_core_dot
-from support.ops import NO_PAGES, layout_of, noise, placed
+from support.ops import NO_PAGES, layout_of, noise, placed, sweep
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [sweep(80), 89, 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     from kvlens.model.ops import cuda
 
@@ -124,10 +124,12 @@ def test_a_windowed_row_costs_its_window(tmp_path):
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("gemma3", {"sliding_window": 3, "head_dim": 256, "num_attention_heads": 2}),
-        ("gpt-oss", {"sliding_window": 3}),
-        ("qwen3-moe", {}),
-        ("granite", {"mamba_expand": 1, "mamba_n_groups": 2}),
+        sweep("gemma3", {"sliding_window": 3, "head_dim": 256, "num_attention_heads": 2}),
+        ("gpt-oss", {"sliding_window": 3, "num_hidden_layers": 2}),
+        sweep("qwen3-moe", {}),
+        sweep("granite", {"mamba_expand": 1, "mamba_n_groups": 2}),
+        ("deepseek", {"num_hidden_layers": 1, "first_k_dense_replace": 0}),
+        sweep("deepseek-lite", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

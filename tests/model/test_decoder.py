@@ -16,7 +16,7 @@ from support.decoders import Bare, Text
 from support.devices import CUDA, new_ops, shared_ops
 from support.engines import LONG, tokens
 
-MODELS = [(name, "bfloat16") for name in [*HYBRID, "qwen3-moe"]]
+MODELS = [(name, "bfloat16") for name in [*HYBRID, "qwen3-moe", "deepseek"]]
 MODELS += [("gpt-oss", "float32"), ("granite", "float32")]
 DOCUMENT = tokens(LONG, 1)
 
@@ -73,7 +73,7 @@ def test_a_state_lives_long(name):
     assert (bare.run(forgetful)[-1] - cold[-1]).norm() > 1e-3 * cold[-1].norm()
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "granite"])
+@pytest.mark.parametrize("name", ["gpt-oss", "granite", "deepseek"])
 def test_a_thread_that_is_a_whole_pass_late_finds_no_job(name):
     bare = Bare(tiny(name), new_ops("cpu", "bfloat16", threads=1))
     program = bare.decoder._program(frozenset([bare.final]))

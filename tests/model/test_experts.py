@@ -18,11 +18,15 @@ WIDTH, INNER, SCALE = 75, 41, 0.25
 
 
 class Mixing:
-    def __init__(self, ops, count, chosen, renormalize=True, activation=Activation.SILU):
+    def __init__(
+        self, ops, count, chosen, renormalize=True, activation=Activation.SILU, groups=(1, 1)
+    ):
         self.ops, bias = ops, isinstance(activation, ClampedGate)
         shapes = (count, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)
         router, up, down = (LinearSpec({"": outputs}, inputs, bias) for outputs, inputs in shapes)
-        self.spec = ExpertsSpec(router, chosen, renormalize, up, down, activation, Stored.APART)
+        self.spec = ExpertsSpec(
+            router, chosen, renormalize, up, down, activation, Stored.APART, None, *groups
+        )
         self.up = noise(count, 2 * INNER, WIDTH) / 4, noise(count, 2 * INNER) * bias
         self.down = noise(count, WIDTH, INNER) / 8, noise(count, WIDTH) * bias
 
@@ -48,7 +52,13 @@ class Mixing:
 
     def reference(self, x, logits):
         spec, x = self.spec, x.double()
-        ids = logits.argsort(dim=1, descending=True, stable=True)[:, : spec.chosen]
+        grouped = logits.unflatten(1, (spec.groups, -1))
+        unused = grouped.amax(2).argsort(dim=1, descending=True, stable=True)[
+            :, spec.chosen_groups :
+        ]
+        allowed = grouped.clone()
+        allowed[torch.arange(len(x))[:, None], unused] = -torch.inf
+        ids = allowed.flatten(1).argsort(dim=1, descending=True, stable=True)[:, : spec.chosen]
         weights = logits.double().softmax(1).gather(1, ids)
         if spec.renormalize:
             weights /= weights.sum(1, keepdim=True)
@@ -70,8 +80,9 @@ class Mixing:
         (40, (5, 3, True, ClampedGate(1.702, 2.0))),
         (9, (19, 1)),
         (150, (2, 2)),  # an expert has more rows than one block holds
+        (20, (15, 4, False, Activation.SILU, (5, 2))),
     ],
-    ids=["all logits", "clamped", "mostly idle", "crowded"],
+    ids=["all logits", "clamped", "mostly idle", "crowded", "groups"],
 )
 def test_experts(ops, rows, settings):
     mixing = Mixing(ops, *settings)
@@ -82,14 +93,19 @@ def test_experts(ops, rows, settings):
         assert mixing.step(x[-count:], logits[-count:]).equal(whole[-count:])
 
 
-def test_ties_go_to_the_lowest_id(ops):
-    mixing, x = Mixing(ops, 6, 2), noise(3, WIDTH)
+groups = pytest.mark.parametrize("groups", [(1, 1), (3, 1)], ids=str)
+
+
+@groups
+def test_ties_go_to_the_lowest_id(ops, groups):
+    mixing, x = Mixing(ops, 6, 2, groups=groups), noise(3, WIDTH)
     logits = torch.tensor([[0.0, 0, 0, 0, 0, 0], [0, 1, 0, 1, 1, 0], [-1, 0, -1, 0, 0, 2]])
     check_close(mixing.step(x, logits), mixing.reference(x, logits), ops.operand_dtype)
 
 
-def test_a_row_of_nans_harms_no_other(ops):
-    mixing, x, logits = Mixing(ops, 6, 2), noise(4, WIDTH), noise(4, 6)
+@groups
+def test_a_row_of_nans_harms_no_other(ops, groups):
+    mixing, x, logits = Mixing(ops, 6, 2, groups=groups), noise(4, WIDTH), noise(4, 6)
     clean = mixing.step(x, logits)
     x[1], logits[1], logits[2] = torch.nan, torch.nan, -torch.inf
     padding = 12 if ops.batch_sizes(2) else 0

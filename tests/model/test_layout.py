@@ -2,8 +2,9 @@
 
 import pytest
 
-from kvlens.model.spec import AttentionSpec, MambaSpec
-from support.devices import shared_ops
+from kvlens.model.spec import AttentionSpec, LatentSpec, MambaSpec, Shard
+from kvlens.model.storage import Frames
+from support.devices import OP_DEVICES, shared_ops
 from support.ops import layout_of
 
 MAMBA = MambaSpec("", 48, 64, 128, 1, 4, True, (0, 1), 0, None, None)
@@ -43,3 +44,17 @@ def test_a_state_wastes_less_than_a_frame():
     needed = 36 * 4 * (48 * 64 * 128 + 3 * MAMBA.channels)
     assert 0 <= made.state_frames * made.frame_bytes - needed < made.frame_bytes
     assert layout([None]).state_frames == 0
+
+
+@pytest.mark.parametrize("device", OP_DEVICES)
+@pytest.mark.parametrize("ranks", [1, 2, 16])
+@pytest.mark.parametrize(
+    ("shape", "latent", "token_values"),
+    [((8, 2, 128), None, 512), ((16, 1, 576), LatentSpec(512, 128, 128, None, None, None), 576)],
+    ids=["grouped", "latent"],
+)
+def test_a_rank_holds_its_share_of_a_block(ops, shape, latent, token_values, ranks):
+    spec = AttentionSpec(*shape, 1.0, None, None, latent=latent, shard=Shard(ranks - 1, ranks))
+    made = layout_of(ops, [spec], 64)
+    wanted = 16 // ranks * token_values * ops.dtype.itemsize
+    assert made.frame_bytes == Frames(made, 1).tensor.nbytes == wanted

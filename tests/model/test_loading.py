@@ -71,10 +71,21 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, fields, message):
         ("granite", {"hidden_act": "gelu"}),
         ("granite", {"mamba_n_groups": 4}),
         ("granite", {"layer_types": ["mamba"] * 3}),
+        ("deepseek", {"norm_topk_prob": True}),
+        ("deepseek", {"scoring_func": "sigmoid"}),
+        ("deepseek", {"moe_layer_freq": 2}),
+        ("deepseek", {"topk_method": "noaux_tc"}),
+        ("deepseek", {"n_group": 3}),
+        ("deepseek", {"n_group": None}),
+        ("deepseek", {"topk_group": 5}),
+        ("deepseek", {"num_experts_per_tok": 5}),
+        ("deepseek", {"num_experts_per_tok": None}),
+        ("deepseek", {"num_key_value_heads": 2}),
+        ("deepseek", {"qk_rope_head_dim": 0}),
     ],
     ids=str,
 )
-def test_a_hybrids_refused_option_is_named(tmp_path, name, fields):
+def test_an_architectures_refused_option_is_named(tmp_path, name, fields):
     with pytest.raises(ConfigError, match=next(iter(fields))):
         read_spec(edited(tmp_path, name, **fields))
 
@@ -91,6 +102,39 @@ def test_a_config_in_the_form_that_gemma_ships(tmp_path):
     assert mixers[0].rotary.frequencies[64] == pytest.approx(1e4**-0.5)
     assert mixers[5].rotary.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
     assert (spec.head, spec.max_tokens) == (None, 131072)
+
+
+def test_a_config_in_the_form_that_deepseek_ships(tmp_path):
+    """V2's. It points to code of its own, which is never run, and has the older form of YaRN."""
+    yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+    config = {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV2Config"},
+        "model_type": "deepseek_v2",
+        "first_k_dense_replace": 1,
+        "hidden_size": 5120,
+        "max_position_embeddings": 163840,
+        "moe_layer_freq": 1,
+        "n_group": 8,
+        "n_routed_experts": 160,
+        "norm_topk_prob": False,
+        "num_attention_heads": 128,
+        "num_experts_per_tok": 6,
+        "num_key_value_heads": 128,
+        "rope_scaling": yarn | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        "rope_theta": 10000,
+        "routed_scaling_factor": 16.0,
+        "scoring_func": "softmax",
+        "topk_group": 3,
+        "topk_method": "group_limited_greedy",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = read_spec(tmp_path)
+    attention, experts = spec.layers[1].mixer, spec.layers[1].feed_forward
+    assert attention.scale == pytest.approx(0.114721, rel=1e-5)
+    assert (attention.head_dim, attention.rotary.amplitude, spec.max_tokens) == (576, 1, 163840)
+    assert attention.rotary.frequencies[-1] == pytest.approx(1e4 ** (-31 / 32) / 40)
+    assert (experts.groups, experts.chosen_groups, experts.down.scale) == (8, 3, 16)
 
 
 def logits(folder, **settings):

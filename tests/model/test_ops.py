@@ -54,6 +54,22 @@ def test_linear_with_bias_activation_and_accumulation(ops, activation, gated):
     check_close(out, before + 0.22 * wanted, torch.float32)
 
 
+@pytest.mark.parametrize(("rows", "heads", "outputs", "inputs"), [(3, 1, 5, 8), (150, 3, 70, 21)])
+def test_linear_by_head_writes_only_its_own_columns(ops, rows, heads, outputs, inputs):
+    x, weights = noise(rows, heads, inputs), noise(heads, outputs, inputs)
+    matrices = ops.stack(lambda head: (weights[head], None), heads, False)
+
+    def product(x):
+        out = ops.buffer(len(x), heads * outputs + 1, torch.float32).fill_(7)
+        ops.linear_by_head(placed(ops, x.flatten(1), ops.operand_dtype), matrices, out[:, :-1])
+        assert (out[:, -1] == 7).all()
+        return out[:, :-1].cpu()
+
+    whole, wanted = product(x), torch.einsum("rhi,hoi->rho", x.double(), weights.double())
+    check_close(whole, wanted.flatten(1), torch.float32)
+    assert product(x[-2:]).equal(whole[-2:])
+
+
 @pytest.mark.parametrize("width", [3, 75, 4100])
 @pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
 def test_norm(ops, centered, width):

@@ -84,6 +84,9 @@ def test_tiny_hybrids(device, name):
         ("gpt-oss", {"attention_bias": False, "swiglu_limit": 2.0, "swiglu_alpha": 1.0}),
         ("granite", {"time_step_limit": (0.3, 0.9), "mamba_d_conv": 2, "attention_bias": True}),
         ("granite", {"mamba_n_groups": 3}),
+        ("deepseek", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+        ("deepseek", {"first_k_dense_replace": 0, "topk_method": "greedy", "n_shared_experts": 1}),
+        ("deepseek-lite", {"kv_lora_rank": 22, "qk_nope_head_dim": 6, "v_head_dim": 9}),
     ],
     ids=str,
 )
@@ -107,6 +110,7 @@ def test_options(tmp_path, name, fields):
         ("gpt-oss", {"swiglu_limit": 1e9}),
         ("granite", {"num_experts_per_tok": 3}),
         ("qwen3-moe", {"norm_topk_prob": True}),
+        ("deepseek", {"topk_group": 3}),
     ],
     ids=str,
 )
@@ -116,13 +120,14 @@ def test_parity_would_notice_a_small_mistake(tmp_path, name, fields):
     assert row_errors(wrong, right).max() > 1e-2
 
 
+@pytest.mark.parametrize("length", [270, pytest.param(LONG, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", [SMOL, GPT2])
-def test_real_checkpoints(name):
+def test_real_checkpoints(name, length):
     from pydoc_data.topics import topics
 
     folder = real(name)
-    prompt = AutoTokenizer.from_pretrained(folder).encode(topics["assignment"][:4000])[:LONG]
-    assert len(prompt) == LONG
+    prompt = AutoTokenizer.from_pretrained(folder).encode(topics["assignment"][:4000])[:length]
+    assert len(prompt) == length
     check_parity(new_engine, folder, prompt)
 
 

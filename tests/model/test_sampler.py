@@ -7,7 +7,7 @@ import torch
 from kvlens.engine.sampling import NO_EDITS
 from kvlens.model.ops.interface import MAX_TOP_LOGPROBS, NO_TOKEN, SCORE, Draw
 from support.devices import OP_DEVICES, shared_ops
-from support.ops import placed
+from support.ops import placed, variation
 
 GREEDY = Draw(0.0, 0, 1.0, 0.0, 0, 0, 0, NO_EDITS)
 RANDOM = GREEDY._replace(temperature=1.0)
@@ -39,7 +39,7 @@ def check_distribution(tokens, chances):
     assert (np.abs(seen - expected) <= 4.5 * np.sqrt(expected * (1 - chances))).all()
 
 
-@pytest.mark.parametrize("field", ["seed", "choice", "position"])
+@pytest.mark.parametrize("field", [variation("seed"), variation("choice"), "position"])
 def test_draws_follow_the_probabilities(ops, draws, field):
     check_distribution(sample(ops, CHANCES.log(), varied(RANDOM, draws, field)), CHANCES)
 
@@ -47,16 +47,16 @@ def test_draws_follow_the_probabilities(ops, draws, field):
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [
-        ({"temperature": 0.5}, range(6)),
-        ({"top_k": 3}, [1, 3, 4]),
-        ({"top_k": 600}, range(6)),
-        ({"top_p": 0.69}, [1, 4]),
-        ({"top_p": 0.71}, [1, 3, 4]),
-        ({"top_p": 0.0}, [4]),
-        ({"min_p": 0.19}, [1, 3, 4, 5]),
+        variation({"temperature": 0.5}, range(6)),
+        variation({"top_k": 3}, [1, 3, 4]),
+        variation({"top_k": 600}, range(6)),
+        variation({"top_p": 0.69}, [1, 4]),
+        variation({"top_p": 0.71}, [1, 3, 4]),
+        variation({"top_p": 0.0}, [4]),
+        variation({"min_p": 0.19}, [1, 3, 4, 5]),
         ({"top_k": 3, "top_p": 0.8}, [1, 4]),  # top_p is a share of what top_k left
         ({"temperature": 2.0, "min_p": 0.5}, [1, 3, 4]),
-        ({"temperature": 1e-20}, [4]),
+        variation({"temperature": 1e-20}, [4]),
     ],
     ids=str,
 )

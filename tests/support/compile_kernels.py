@@ -27,9 +27,13 @@ from kvlens.engine.build import compile_kernels
 from kvlens.model.architectures import ARCHITECTURES
 from kvlens.model.batch import Batch
 from kvlens.model.decoder import Decoder, Weights
+from kvlens.model.layers import Attention
 from kvlens.model.layout import Layout
+from kvlens.model.loader import Loader
 from kvlens.model.ops.cuda.ops import CudaOps
+from kvlens.model.spec import Shard
 from kvlens.model.storage import Frames
+from support.ops import layout_of
 
 # compute capability: (processors, shared bytes), of an A100, an L40S and an H100
 CARDS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10)}
@@ -50,6 +54,13 @@ MODELS = [
     ("gemma-3-1b", torch.bfloat16, [1]),
     ("gemma-3-1b", torch.float32, [1]),
     ("granite-4-h-small", torch.bfloat16, [1]),
+    ("deepseek-v2-6-layers", torch.bfloat16, [1]),
+]
+# (shape, dtype, the ranks that share a context), of which only attention is compiled
+ATTENTION = [
+    ("deepseek-v2-lite", torch.bfloat16, 2),
+    ("deepseek-v2-lite", torch.float32, 1),
+    ("gpt-oss-20b", torch.bfloat16, 2),
 ]
 
 
@@ -72,7 +83,27 @@ class AbsentCard:
         return False
 
 
-def compile_all(capability, models):
+def spec_and_ops(name, dtype, card):
+    config = OTHER_SHAPES.get(name) or BENCH["model_config"](name)
+    spec = ARCHITECTURES[config.model_type][1](config)
+    spec = replace(spec, layers=spec.layers[:6:5])  # in every hybrid, one of each kind
+    with mock.patch.object(torch.Tensor, "equal", return_value=True):  # keep every tile
+        return spec, CudaOps(dtype, card)
+
+
+def attend_and_merge(model, ops, ranks):
+    spec = replace(model.layers[0].mixer, shard=Shard(0, ranks))
+    heads = Attention(spec, Loader(ops.device, ops, MAX_TOKENS)).heads
+    batch = Batch(layout_of(ops, [spec], MAX_TOKENS), 1, 1)
+    qkv = ops.buffer(1, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, torch.float32)
+    parts = ops.buffer(ranks, spec.heads * (spec.value_dim + 1), torch.float32)[:, None]
+    plan = ops.plan_attention(batch, 1, spec, batch.tables[0])
+    ops.attend(qkv, heads, ops.kv_pages([spec], 64, 16)[0], plan, parts[0])
+    out = ops.buffer(1, spec.heads * spec.value_dim, ops.dtype)
+    ops.merge_attention(parts, spec.value_dim, out)
+
+
+def compile_all(capability, models, attention):
     kernels, card, run = {}, AbsentCard(capability), JITFunction.run
 
     def only_compile(function, *arguments, warmup, **settings):
@@ -83,11 +114,7 @@ def compile_all(capability, models):
     driver.set_active(absent)
     with mock.patch.object(JITFunction, "run", only_compile):
         for name, dtype, sizes in models:
-            config = OTHER_SHAPES.get(name) or BENCH["model_config"](name)
-            spec = ARCHITECTURES[config.model_type][1](config)
-            spec = replace(spec, layers=spec.layers[:6:5])  # in every hybrid, one of each kind
-            with mock.patch.object(torch.Tensor, "equal", return_value=True):  # keep every tile
-                ops = CudaOps(dtype, card)
+            spec, ops = spec_and_ops(name, dtype, card)
             rows, taps = max(sizes or [MOST_ROWS]), frozenset([len(spec.layers)])
             batch = Batch(Layout(spec, ops, 16, MAX_TOKENS), rows, min(rows, 256))
             ops.logit_rows = 1 if sizes else ops.logit_rows
@@ -95,6 +122,8 @@ def compile_all(capability, models):
             decoder.sizes = sizes or decoder.sizes
             decoder.attach(Frames(batch.layout, 64).tensor, taps)
             compile_kernels(decoder, taps)
+        for name, dtype, ranks in attention:
+            attend_and_merge(*spec_and_ops(name, dtype, card), ranks)
     return list(kernels.values())
 
 
@@ -108,7 +137,7 @@ def stack_bytes(kernel):
 
 if __name__ == "__main__":
     capability, named = int(sys.argv[1]), [(name, torch.bfloat16, None) for name in sys.argv[2:]]
-    for kernel in compile_all(capability, named or MODELS):
+    for kernel in compile_all(capability, named or MODELS, [] if named else ATTENTION):
         spare = CARDS[capability][1] - kernel.metadata.shared
         facts = {"name": kernel.name, "spare_shared_bytes": spare}
         sizes = {"stack_bytes": stack_bytes(kernel), "cubin_bytes": len(kernel.asm["cubin"])}

@@ -1,6 +1,9 @@
 """Inputs for the tests of ops, and how close their outputs must be."""
 
+from functools import partial
+
 import numpy as np
+import pytest
 import torch
 
 from kvlens.model.batch import Pages
@@ -9,6 +12,12 @@ from kvlens.model.spec import AttentionSpec, LayerSpec, ModelSpec
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 NO_PAGES = [Pages(np.zeros((16, 1), np.int32))]  # for a chunk that no attention op sees
+sweep = partial(pytest.param, marks=pytest.mark.sweep)
+
+
+def variation(*values):
+    """A case that the interpreter runs only with --sweep."""
+    return pytest.param(*values, marks=pytest.mark.variation)
 
 
 def noise(*shape):

@@ -313,7 +313,7 @@ class Attention:
         if values > 128:  # registers and shared memory would overflow
             self._tuning |= {"QUERIES": 32, "num_warps": 8, "num_stages": 2}
         if values > 256:
-            self._tuning |= {"QUERIES": 16, "KEYS": 32}
+            self._tuning |= {"QUERIES": 64 // dtype.itemsize, "KEYS": 32}
         if dtype.itemsize > 2:
             self._tuning |= {"KEYS": 16, "num_warps": 8, "num_stages": 2}
         # Up to this many rows, a program for each tile and KV head would leave processors idle.
