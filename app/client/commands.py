@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from kvlens.app.client import options, pool_views, traffic_views
-from kvlens.app.client.connection import Connection
+from kvlens.app.client.fleet import Server
 from kvlens.app.client.options import Result, block_hash, client
 from kvlens.app.client.prompts import request_body
 from kvlens.app.client.terminal import Failure, count, quoted, visible
@@ -18,12 +18,12 @@ COUNT = click.IntRange(min=0)
 
 @click.group()
 def cache() -> None:
-    """Look into a running server's cache."""
+    """Look into the cache of a running server, or of several replicas."""
 
 
 @cache.command()
 @client
-def stats(server: Connection) -> Result:
+def stats(server: Server) -> Result:
     """The hit rate, and what the pool holds."""
     return server.get("/v1/cache", "hit_tokens"), pool_views.stats
 
@@ -41,7 +41,7 @@ def stats(server: Connection) -> Result:
 @click.option("--parent", type=block_hash, metavar="HASH", help="Only its children.")
 @click.option("--after", type=block_hash, metavar="HASH", help="The last one of the page before.")
 @options.limit
-def blocks(server: Connection, hash: str | None, **query: Any) -> Result:
+def blocks(server: Server, hash: str | None, **query: Any) -> Result:
     """List your blocks, or show the one with HASH."""
     if hash is not None:
         _refuse_beside("HASH", *query)
@@ -53,7 +53,7 @@ def blocks(server: Connection, hash: str | None, **query: Any) -> Result:
 @cache.command()
 @client
 @options.prompt
-def lookup(server: Connection, **source: str | None) -> Result:
+def lookup(server: Server, **source: str | None) -> Result:
     """Say how much of a prompt would hit, and why. Changes nothing."""
     body = request_body(server.salt, **source)
     return server.call("POST", "/v1/cache/lookup", "cached_tokens", body=body), traffic_views.lookup
@@ -69,7 +69,7 @@ def lookup(server: Connection, **source: str | None) -> Result:
 @click.option("--until", type=options.moment, metavar="TIME", help="Like --since.")
 @click.option("--after", metavar="ID", help="The last one of the page before.")
 @options.limit
-def requests(server: Connection, id: str | None, **query: Any) -> Result:
+def requests(server: Server, id: str | None, **query: Any) -> Result:
     """List your recent requests, or show one.
 
     ID is a response's id, or an X-Request-Id.
@@ -84,14 +84,14 @@ def requests(server: Connection, id: str | None, **query: Any) -> Result:
 @cache.command()
 @client
 @options.since
-def misses(server: Connection, since: float | None) -> Result:
+def misses(server: Server, since: float | None) -> Result:
     """Rank the causes of your misses, each with its remedy."""
     return server.get("/v1/cache/misses", "data", since=since), traffic_views.misses
 
 
 @cache.command()
 @client
-def capacity(server: Connection) -> Result:
+def capacity(server: Server) -> Result:
     """The hit rate at other sizes of cache. For an admin."""
     return server.get("/v1/cache/capacity", "horizon_tokens"), pool_views.capacity
 
@@ -103,7 +103,7 @@ def capacity(server: Connection) -> Result:
 @click.option("--list", "listing", is_flag=True, help="List your pins.")
 @click.option("--delete", type=options.pin_id, metavar="ID", help="End a pin.")
 def pin(
-    server: Connection, ttl: float | None, listing: bool, delete: str | None, **source: str | None
+    server: Server, ttl: float | None, listing: bool, delete: str | None, **source: str | None
 ) -> Result:
     """Keep a prompt in the cache; or list or end pins.
 
@@ -127,7 +127,7 @@ def pin(
 @click.option("--mine", is_flag=True, help="All your blocks with no salt, or with --salt.")
 @click.option("--all", "everything", is_flag=True, help="Every tenant's and salt's. For an admin.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-def clear(server: Connection, hash: str | None, mine: bool, everything: bool, yes: bool) -> Result:
+def clear(server: Server, hash: str | None, mine: bool, everything: bool, yes: bool) -> Result:
     """Forget a block and all under it, or more. Asks first.
 
     Their pins end too. Running requests are unharmed.

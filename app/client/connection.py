@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import httpx
@@ -14,6 +15,10 @@ Json = dict[str, Any]
 HASH_DIGITS = 64
 SHORT_DIGITS = 12  # enough that the first block to match is the one meant
 CONNECT_SECONDS, ANSWER_SECONDS = 10, 60
+
+
+class Absent(Failure):
+    """The server is well, but does not have the block, request or pin that was named."""
 
 
 class Connection:
@@ -63,20 +68,29 @@ class Connection:
             answer = None
         if response.is_success and isinstance(answer, dict) and field in answer:
             return answer
+        match answer:
+            case {"error": {"param": "hash" | "parent" | "id"}}:
+                raise self._failure(self._refusal(response, answer), Absent)
         raise self._failure(self._refusal(response, answer))
+
+    def listing(self, path: str, key: str, **query: Any) -> Iterator[Json]:
+        """The rows of every page. `key` is the field that `after` takes."""
+        query |= {"limit": limits.LISTED, "after": None}
+        while True:
+            page = self.get(path, "has_more", **query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["data"][-1][key]
 
     def whole_hash(self, start: str | None) -> str | None:
         """Tables show the start of a hash, and the routes take only a whole one."""
         if start is None or len(start) == HASH_DIGITS:
             return start
-        after = None
-        while True:
-            page = self.get("/v1/cache/blocks", "has_more", limit=limits.LISTED, after=after)
-            for block in page["data"]:
-                if (after := str(block["hash"])).startswith(start):
-                    return after
-            if not page["has_more"]:
-                raise Failure(f"No block of yours starts with {start}. It may have been evicted.")
+        for block in self.listing("/v1/cache/blocks", "hash"):
+            if block["hash"].startswith(start):
+                return str(block["hash"])
+        raise Absent(f"No block of yours starts with {start}. It may have been evicted.")
 
     def _refusal(self, response: httpx.Response, answer: Any) -> str:
         status = response.status_code
@@ -92,11 +106,11 @@ class Connection:
             return f"The server at {self.url} is failing, or is not ready: {got}."
         return f"{self.url} does not answer like a kvlens server: {got}. Check --url."
 
-    def _failure(self, message: str) -> Failure:
+    def _failure(self, message: str, kind: type[Failure] = Failure) -> Failure:
         """Another kind of server may quote the key back."""
         if self._key:
             message = re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "***", message)
-        return Failure(message)
+        return kind(message)
 
 
 def _base_url(text: str) -> httpx.URL:
@@ -108,7 +122,7 @@ def _base_url(text: str) -> httpx.URL:
             return url.copy_with(path=path, query=None, fragment=None)
     except (httpx.InvalidURL, UnicodeError):
         pass
-    raise Failure("--url must be one server's address, such as http://127.0.0.1:8000.")
+    raise Failure("--url must be a server's address, such as http://127.0.0.1:8000.")
 
 
 def _header(flag: str, value: str) -> bytes:

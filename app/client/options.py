@@ -10,7 +10,9 @@ from typing import Any
 import click
 
 from kvlens.app import limits
-from kvlens.app.client.connection import HASH_DIGITS, SHORT_DIGITS, Connection, Json
+from kvlens.app.client import replica_views
+from kvlens.app.client.connection import HASH_DIGITS, SHORT_DIGITS, Json
+from kvlens.app.client.fleet import Fleet, connect
 from kvlens.app.client.terminal import UNITS, say_json
 
 Decorator = Callable[[Any], Any]
@@ -50,26 +52,30 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def client(command: Callable[..., Result]) -> Any:
-    """Gives a command its connection, and prints its result."""
+    """Gives a command its server, or its replicas as one, and prints its result."""
 
     @click.option(
         "--url",
-        default="http://127.0.0.1:8000",
+        multiple=True,
+        default=["http://127.0.0.1:8000"],
         envvar="KVLENS_URL",
         show_default=True,
         show_envvar=True,
         metavar="URL",
-        help="The server.",
+        help="The server. For several replicas, repeat it or use commas.",
     )
     @click.option("--api-key", envvar="KVLENS_API_KEY", show_envvar=True, metavar="KEY")
     @click.option("--salt", help="Work on what is under this cache_salt.")
     @click.option("--json", "as_json", is_flag=True, help="Print the server's JSON.")
     @functools.wraps(command)
-    def run(url: str, api_key: str | None, salt: str | None, as_json: bool, **given: Any) -> None:
-        server = Connection(url, api_key, salt)
-        with server.http:
+    def run(
+        url: tuple[str, ...], api_key: str | None, salt: str | None, as_json: bool, **given: Any
+    ) -> None:
+        with connect(url, api_key, salt) as server:
             answer, show = command(server, **given)
-        (say_json if as_json else show)(answer)
+            if isinstance(server, Fleet):
+                show = replica_views.in_place_of(show)
+            (say_json if as_json else show)(answer)
 
     return run
 
