@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+from contextlib import nullcontext
 from pathlib import Path
 
 import uvicorn
@@ -18,6 +19,7 @@ from kvlens.app.errors import ErrorResponse, handle_errors
 from kvlens.app.generation_config import log_unused_sampling
 from kvlens.app.insight.feed import Feed
 from kvlens.app.insight.traffic import Traffic
+from kvlens.app.kv_events import open_publisher
 from kvlens.app.metrics import Metrics
 from kvlens.app.middleware import Access, Connection, RequestIds
 from kvlens.app.pins import Pins
@@ -31,6 +33,7 @@ from kvlens.app.routes import (
     hidden_states,
     pins,
     responses,
+    routing,
     status,
     tokens,
     traffic,
@@ -85,7 +88,7 @@ def create_app(service: Service, settings: Settings) -> ASGIApp:
     app.state.service = service
     handle_errors(app)
     inference = completions, chat, responses, embeddings, hidden_states
-    for routes in (*inference, cache, blocks, traffic, pins, tokens, status):
+    for routes in (*inference, cache, blocks, traffic, pins, tokens, status, routing):
         app.include_router(routes.router)
     add_dashboard(app)
     return RequestIds(Access(Connection(app), settings))
@@ -95,6 +98,7 @@ async def serve(
     name: str, settings: Settings, config: EngineConfig, engine: EngineClient, port: socket.socket
 ) -> bool:
     """Serve until a signal comes. False if it was the engine that stopped."""
+    publisher = open_publisher(config.kv_events_config)
     vocabulary = Vocabulary(Path(config.model_folder))
     log_unused_sampling(Path(config.model_folder))
     template = ChatTemplate(vocabulary, settings.chat_template)
@@ -104,7 +108,7 @@ async def serve(
     metrics = Metrics(engine, seen.ledger.server, name, config)
     pinned = Pins(engine, config.block_size, settings.pin_quota)
     service = Service(
-        name, config, engine, vocabulary, prompter, seen, metrics, pinned, Feed(engine)
+        name, config, engine, vocabulary, prompter, seen, metrics, pinned, Feed(engine), publisher
     )
     server = Server(create_app(service, settings), service)
     gc.freeze()
@@ -118,5 +122,6 @@ async def serve(
     listening = asyncio.create_task(engine.listen())
     listening.add_done_callback(lambda _: setattr(server, "should_exit", True))
     log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, number)
-    await server.serve([port])
+    async with publisher.following(engine) if publisher else nullcontext():
+        await server.serve([port])
     return engine.alive

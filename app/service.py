@@ -15,6 +15,7 @@ from kvlens.app.errors import ApiError
 from kvlens.app.insight.feed import Feed
 from kvlens.app.insight.history import PromptRecord, Record
 from kvlens.app.insight.traffic import Tracker, Traffic
+from kvlens.app.kv_events import Publisher
 from kvlens.app.metrics import Metrics
 from kvlens.app.middleware import CALLER, REQUEST_ID
 from kvlens.app.pins import Pins
@@ -39,6 +40,7 @@ class Service:
     metrics: Metrics
     pins: Pins
     feed: Feed
+    publisher: Publisher | None
     created: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:

@@ -17,7 +17,7 @@ BLOCKS, REQUESTS = "/v1/cache/blocks", "/v1/cache/requests"
 
 
 class Fleet:
-    """A replica that fails is noted, and not called again. Only if none answers does a call fail."""
+    """A replica that fails is noted, and not called again. A call fails only if none answers."""
 
     def __init__(self, replicas: list[Connection]) -> None:
         self._replicas, self.salt = replicas, replicas[0].salt
