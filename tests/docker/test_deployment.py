@@ -189,6 +189,22 @@ class TestCompose:
         assert result.returncode != 0
         assert missing in result.stderr
 
+    def test_the_fleet_keeps_its_secrets_and_ports_close(self):
+        secrets = {"KVLENS_API_KEY": "the-key", "VALKEY_PASSWORD": "the-password"}
+        for missing in secrets:
+            result = self.config("compose.fleet.yaml", **secrets | {missing: ""})
+            assert result.returncode != 0 and missing in result.stderr
+        services = yaml.safe_load(self.config("compose.fleet.yaml", **secrets).stdout)["services"]
+        router, valkey = services.pop("router"), services.pop("valkey")
+        assert not any(secret in str(router) for secret in secrets.values())
+        assert "ports" not in valkey and not valkey["networks"].keys() & router["networks"].keys()
+        assert {"the-password", "--maxmemory", "--maxmemory-policy"} <= {*valkey["command"]}
+        for service in (router, *services.values()):
+            assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+            assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
+        workers = router["command"][router["command"].index("--worker-urls") + 1 :]
+        assert workers == [f"http://{name}:8000" for name in services]
+
     def test_mounted_folders_exist(self):
         for service in load("compose.yaml")["services"].values():
             for volume in service["volumes"]:
