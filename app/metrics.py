@@ -25,7 +25,7 @@ GAUGES = {
 }
 COUNTERS = {
     "vllm:prefix_cache_queries": ("queried_tokens", "Prompt tokens looked up in the cache."),
-    "vllm:prefix_cache_hits": ("hit_tokens", "Prompt tokens served from the cache."),
+    "vllm:prefix_cache_hits": ("resident_tokens", "Prompt tokens served from the pool."),
     "vllm:prompt_tokens": ("queried_tokens", "Prompt tokens, cached or not."),
     "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
     "vllm:num_preemptions": ("preemptions", "Sequences sent back to the queue for lack of room."),
@@ -43,6 +43,19 @@ BY_REASON = {
     "kvlens_lost_tokens": ("tokens_lost", "Tokens that would have hit without the cause."),
 }
 
+# The same, with a field of TierStatus
+TIER_GAUGES = {
+    "kvlens_tier_used_bytes": ("used_bytes", "What a lower tier holds."),
+    "kvlens_tier_size_bytes": ("total_bytes", "The most that it may hold."),
+    "kvlens_tier_pending_writes": ("pending_writes", "Entries on their way to it."),
+}
+TIER_COUNTERS = {
+    "kvlens_tier_read_bytes": ("read_bytes", "Read from a lower tier."),
+    "kvlens_tier_written_bytes": ("written_bytes", "Written to it."),
+    "kvlens_tier_dropped_writes": ("dropped_writes", "Entries that it could not be given."),
+    "kvlens_tier_declined_loads": ("declined_loads", "Loads that would not have beaten computing."),
+}
+
 
 class EngineCollector(Collector):
     def __init__(self, engine: EngineClient, totals: Totals, labels: list[str]) -> None:
@@ -54,7 +67,7 @@ class EngineCollector(Collector):
             for name, (field, description) in table.items():
                 metric = family(name, description, labels=LABELS)
                 metric.add_metric(
-                    labels, getattr(totals if field in vars(totals) else counters, field)
+                    labels, getattr(totals if hasattr(totals, field) else counters, field)
                 )
                 yield metric
         for name, (field, description) in BY_REASON.items():
@@ -72,9 +85,40 @@ class EngineCollector(Collector):
         for position, count in enumerate(counters.accepted_by_position):
             metric.add_metric([*labels, str(position)], count)
         yield metric
-        metric = CounterMetricFamily("kvlens_hit_tokens", "Hits by tier.", labels=[*LABELS, "tier"])
-        metric.add_metric([*labels, "device"], totals.hit_tokens)
-        yield metric
+        yield from self._by_tier()
+
+    def _by_tier(self) -> Iterator[Metric]:
+        tiers, totals, labels = self._engine.counters.tiers, self._totals, self._labels
+        names, loaded = [*LABELS, "tier"], totals.loaded_tokens
+        not_resident = totals.queried_tokens - totals.resident_tokens if tiers else 0
+        for name, description, count in (
+            ("queries", "Prompt tokens that the pool lacked, with a lower tier on.", not_resident),
+            ("hits", "Prompt tokens served from lower tiers.", sum(loaded.values())),
+        ):
+            name = f"vllm:external_prefix_cache_{name}"
+            outside = CounterMetricFamily(name, description, labels=LABELS)
+            outside.add_metric(labels, count)
+            yield outside
+        hits = CounterMetricFamily("kvlens_hit_tokens", "Hits by tier.", labels=names)
+        up = GaugeMetricFamily("kvlens_tier_up", "1 if it can be read.", labels=names)
+        faults = CounterMetricFamily("kvlens_tier_faults", "By kind.", labels=[*names, "fault"])
+        hits.add_metric([*labels, "device"], totals.resident_tokens)
+        for tier in tiers:
+            hits.add_metric([*labels, tier.name], loaded.get(tier.name, 0))
+            up.add_metric([*labels, tier.name], tier.state != "down")
+            for fault, count in tier.faults.items():
+                faults.add_metric([*labels, tier.name, fault], count)
+        yield from (hits, up, faults)
+        for family, table in (
+            (GaugeMetricFamily, TIER_GAUGES),
+            (CounterMetricFamily, TIER_COUNTERS),
+        ):
+            for name, (field, description) in table.items():
+                metric = family(name, description, labels=names)
+                for tier in tiers:
+                    if (value := getattr(tier, field)) is not None:
+                        metric.add_metric([*labels, tier.name], value)
+                yield metric
 
 
 class Metrics:

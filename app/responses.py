@@ -21,8 +21,8 @@ def _dumps(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def json_response(value: Any) -> Response:
-    return Response(_dumps(value), media_type="application/json")
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(_dumps(value), status, media_type="application/json")
 
 
 class EventStream(Response):

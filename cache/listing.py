@@ -38,9 +38,12 @@ class BlockView(Shape):
     """Unix time, as are all times."""
     last_used_at: float
     tier: str
+    """`device`: only the pool's blocks are listed."""
     groups: list[str]
     """Those that have a page for it: a window for some of its tokens, or a state within it."""
     child_count: int
+    loaded_from: str | None = None
+    """The lower tier that it came from; null if it was computed here."""
     text: str = ""
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kvlens.cache.eviction import Departure
 from kvlens.cache.groups import lengths_up_to, longest
@@ -49,6 +49,8 @@ class Miss(Shape):
     """For `no_checkpoint`: the group that cannot resume there."""
     seconds_ago: float | None = None
     """Since it was `cleared` or `evicted`."""
+    tier: str | None = None
+    """For `evicted`: a lower tier had it, but was too slow, or failed."""
     cause: Cause | None = None
     """For `diverged`, as are the next five: what kind of difference it is."""
     cached_text: str | None = None
@@ -65,6 +67,31 @@ class Miss(Shape):
 
     def without_quotes(self) -> "Miss":
         return replace(self, cached_text=None, prompt_text=None, text_before=None, text_after=None)
+
+
+class Stored(NamedTuple):
+    """What lower tiers hold of a prompt."""
+
+    match: Match  # its blocks have no pages
+    tier: str  # that has the last of it
+
+
+def explain_with_tiers(
+    cache: PrefixCache,
+    namespace: Namespace,
+    tokens: Sequence[int],
+    limit: int | None,
+    match: Match,
+    stored: Stored | None,
+    position: int,
+) -> Miss | None:
+    """As `explain`, for a hit that was the pool's `match` and, once loaded, ends at `position`."""
+    if stored and stored.match.resumable > position:
+        return Miss(position, stored.match.resumable - position, "evicted", tier=stored.tier)
+    if stored and stored.match.served > match.served:
+        match = stored.match
+    match = match._replace(served=max(match.served, position), resumable=position)
+    return explain(cache, namespace, tokens, limit, match)
 
 
 def explain(

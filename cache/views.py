@@ -9,7 +9,7 @@ import numpy as np
 from kvlens.cache.columns import State
 from kvlens.cache.groups import Group, Kind, TokenGroup
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
-from kvlens.cache.misses import Miss, explain
+from kvlens.cache.misses import Miss, Stored, explain_with_tiers
 from kvlens.cache.prefix_cache import PrefixCache
 from kvlens.cache.shapes import Shape
 
@@ -75,7 +75,7 @@ class Usage:
 class PromptBlock(Shape):
     hash: str
     cached: bool
-    """Whether every token of it would hit."""
+    """Whether every token of it would hit in the pool."""
     text: str = ""
 
 
@@ -83,12 +83,12 @@ class PromptBlock(Shape):
 class Lookup(Shape):
     prompt_tokens: int
     cached_tokens: int
-    """What the request would get. Exact on an idle server."""
+    """What the request would get from the pool. Exact on an idle server."""
     loadable_tokens: int
-    """How many more are in lower tiers."""
+    """How many more are in lower tiers. It gets those too, unless computing them is quicker."""
     blocks: list[PromptBlock]
     miss: Miss | None
-    """Null for a full hit."""
+    """Null for a full hit. It takes `loadable_tokens` to be loaded."""
     cached_text_length: int = 0
     """Where the hit ends in the blocks' joined `text`, in code points."""
 
@@ -141,12 +141,15 @@ def lookup(
     tokens: Sequence[int],
     limit: int | None = None,
     goes_on: bool = True,
+    stored: Stored | None = None,
 ) -> Lookup:
-    miss = explain(cache, namespace, tokens, limit, cache.match(namespace, tokens, limit, goes_on))
-    cached = miss.position if miss else len(tokens)
+    match = cache.match(namespace, tokens, limit, goes_on)
+    cached = match.resumable
+    position = max(cached, stored.match.resumable if stored else 0)
+    miss = explain_with_tiers(cache, namespace, tokens, limit, match, stored, position)
     blocks, digest = [], NO_PARENT
     for start in range(0, len(tokens), cache.block_size):
         end = min(start + cache.block_size, len(tokens))
         digest = block_hash(namespace, digest, tokens[start:end])
         blocks.append(PromptBlock(digest.hex(), end <= cached))
-    return Lookup(len(tokens), cached, 0, blocks, miss)
+    return Lookup(len(tokens), cached, position - cached, blocks, miss)

@@ -116,9 +116,13 @@ def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engi
     cache = PrefixCache(geometry, _reuse(config))
     scheduler = Scheduler(cache, max_sequences, max_rows)
     runner = Runner(decoder, cache, frames, hidden, Eagle(head, ops, hidden) if head else None)
-    return Engine(
-        scheduler, runner, _speculator(config, scheduler, runner, Costs(row_seconds)), info
-    )
+    speculator = _speculator(config, scheduler, runner, Costs(row_seconds))
+    engine = Engine(scheduler, runner, speculator, info)
+    if config.host_cache_memory or config.disk_cache or config.remote_cache:
+        from kvlens.engine.tiers.setup import attach_tiers  # storage libraries load only if used
+
+        attach_tiers(engine, config)
+    return engine
 
 
 def _load(config: EngineConfig, spec: ModelSpec, ops: Ops | None, world: "World | None") -> Model:

@@ -25,6 +25,7 @@ from kvlens.model.ops.interface import NO_TOKEN
 
 if TYPE_CHECKING:
     from kvlens.engine.grammar import Grammars
+    from kvlens.engine.tiers.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Engine:
         self.cache, self._device = scheduler.cache, runner.decoder.ops.device
         self.reader = Reader(runner.decoder, runner.hidden)
         self._in_flight: Flight | None = None
-        self._landed_at = 0.0
+        self._landed_at = self._step_seconds = 0.0
         self.tokenizer: Tokenizer | None = None  # without one, updates have tokens but no text
         self._sequences: dict[int, Sequence] = {}
 
@@ -55,18 +56,33 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._sequences)
 
+    @property
+    def tiers(self) -> "Tiers | None":
+        return self.scheduler.tiers
+
     def submit(self, request: Request) -> None:
         sequence = Sequence(request, self.tokenizer, self.runner.cached_layers)
         if request.grammar is not None:
             sequence.constraint = self._grammars.constraint(request.grammar, request.stops.tokens)
         self._sequences[request.id] = sequence
-        self.scheduler.waiting.append(sequence)
+        self.scheduler.add(sequence)
 
     def abort(self, request_id: int) -> None:
         if request_id in self._sequences:
             self.scheduler.release(self._sequences.pop(request_id))
 
     def clear(self, namespace: Namespace | None = None, top: Block | None = None) -> int:
+        """In every tier. Returns how many blocks the pool had."""
+        if self.tiers:
+            self.tiers.delete(namespace, top.hash if top else None, top)
+        return self.clear_pool(namespace, top)
+
+    def flush(self) -> None:
+        """Before an exit: give the tiers a few seconds to take what is on its way to them."""
+        if self.tiers and not self.tiers.flush():
+            log.warning("A tier has not taken all that was on its way to it")
+
+    def clear_pool(self, namespace: Namespace | None = None, top: Block | None = None) -> int:
         """As `PrefixCache.clear`. The replies that are kept for drafts go too."""
         if self.speculator:
             self.speculator.forget(namespace)
@@ -80,6 +96,9 @@ class Engine:
             with self._failing_all(updates):
                 updates += self._land(earlier)
             earlier = None
+        if self.tiers:
+            with self._failing_all(updates):
+                self.scheduler.take_loads(self._step_seconds if self.scheduler.running else None)
         spans, now = self.scheduler.plan(), time.perf_counter()
         with self._failing_all(updates):
             self.runner.copy_pages()
@@ -105,10 +124,11 @@ class Engine:
         return replace(
             scheduler.counters,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.loading),
             held_fraction=1 - min(map(operator.truediv, cache.available, totals)),
             evicted_blocks=cache.evicted_blocks,
             pins=len(cache.pins),
+            tiers=tuple(tier.status() for tier in self.tiers.all) if self.tiers else (),
         )
 
     @cached_property
@@ -125,7 +145,8 @@ class Engine:
         except Exception as error:
             log.exception("A step failed")
             self._device.fence()()  # a broken device raises again, which ends the process
-            updates += [self._fail(sequence, error) for sequence in list(self.scheduler.running)]
+            leased = [*self.scheduler.running, *self.scheduler.loading]
+            updates += [self._fail(sequence, error) for sequence in leased]
 
     def _land(self, flight: Flight) -> list[Update]:
         flight.wait()
@@ -138,6 +159,9 @@ class Engine:
                 updates.append(self._fail_alone(sequence, error))
         self.scheduler.commit(self.runner.land(flight.forward))
         self.scheduler.counters.scored_tokens += flight.readout.scored_rows
+        for span, _, missing in flight.readout.scorings:
+            if len(missing):  # the tiers' copies lack these scores
+                span.sequence.saved = min(span.sequence.saved, span.start + missing.item(0))
         for sequence in list(self.scheduler.running):
             if sequence in runs and self.speculator and self.speculator.follows:
                 self.scheduler.follow(sequence)
@@ -153,7 +177,7 @@ class Engine:
         seconds, self._landed_at = now - max(flight.launched_at, self._landed_at), now
         # If Python was late for the step before, this one only seems quick.
         seconds = max(seconds, (now - flight.launched_at) / 2)
-        spans = flight.forward.spans
+        spans, self._step_seconds = flight.forward.spans, seconds
         if rows := sum(span.end - span.start for span in spans):
             counters.token_seconds = min(counters.token_seconds or seconds, seconds / rows)
             if self.speculator and all(span.sequence.generated for span in spans):

@@ -104,6 +104,20 @@ class Clear(Message):
     hash: bytes | None = None
 
 
+class Cleared(Message):
+    blocks: int
+    prefix: list[int]  # the shortest that went
+    pending_tiers: list[str]
+
+
+class Collect(Message):
+    ticket: int  # what `LookUp` or `Clear` gave, if it had to wait for a tier
+
+
+class Flush(Message):
+    pass
+
+
 # These are answered between steps, in order.
 Query = (
     GetUsage
@@ -116,6 +130,8 @@ Query = (
     | Ping
     | Audit
     | Clear
+    | Collect
+    | Flush
 )
 Command = Submit | Abort | Unpin | Watch | Query
 

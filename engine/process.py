@@ -11,16 +11,14 @@ import signal
 import socket
 import sys
 import time
-from typing import TYPE_CHECKING, Any, assert_never
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from tokenizers import Tokenizer
 
-from kvlens.cache import listing, overview, views
-from kvlens.cache.audit import audit
-from kvlens.cache.hashing import Namespace
 from kvlens.engine import messages
 from kvlens.engine.config import EngineConfig
+from kvlens.engine.queries import Answerer
 from kvlens.errors import ConfigError
 from kvlens.logs import configure_logging
 
@@ -35,6 +33,9 @@ class Channel:
         self._socket = connection
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def has_message(self) -> bool:
         return bool(self._poll.poll(0))
@@ -56,7 +57,7 @@ class Channel:
 
 
 def serve(engine: "Engine", channel: Channel) -> None:
-    decoder = msgspec.msgpack.Decoder(messages.Command)
+    decoder, answer = msgspec.msgpack.Decoder(messages.Command), Answerer(engine).answer
     stop_answering_at = 0.0
 
     def report(**news: Any) -> None:
@@ -65,7 +66,7 @@ def serve(engine: "Engine", channel: Channel) -> None:
         channel.send(messages.Report(engine.counters(), **news))
 
     while True:
-        while channel.has_message() or not engine.busy:
+        while channel.has_message() or not (engine.busy or engine.tiers):
             match decoder.decode(channel.receive()):
                 case messages.Submit(requests):
                     for request in requests:
@@ -80,53 +81,13 @@ def serve(engine: "Engine", channel: Channel) -> None:
                 case messages.Watch(namespaces):
                     engine.cache.events.watched = set(namespaces)
                 case query:
-                    report(answers=[msgspec.Raw(msgspec.msgpack.encode(answer(engine, query)))])
+                    report(answers=[msgspec.Raw(msgspec.msgpack.encode(answer(query)))])
                     if engine.busy and time.monotonic() > stop_answering_at:
                         break  # a flood of queries must not keep steps from running
-        report(updates=engine.step())
+        report(updates=(updates := engine.step()))
+        if engine.tiers and not (updates or engine.scheduler.running):
+            engine.tiers.rest([channel])  # whoever waits is waiting for a tier
         stop_answering_at = time.monotonic() + ANSWER_SECONDS
-
-
-def answer(engine: "Engine", query: messages.Query) -> Any:
-    cache = engine.cache
-    match query:
-        case messages.GetUsage(namespace):
-            return views.usage(cache, namespace)
-        case messages.ListBlocks(namespace, selection):
-            return listing.list_blocks(cache, namespace, selection)
-        case messages.FindBlock(namespace, digest, children):
-            return listing.find_block(cache, namespace, digest, children)
-        case messages.FoldTree(namespace, root, limit, breadth, skip):
-            return overview.fold_tree(cache, namespace, root, limit, breadth, skip)
-        case messages.MapPool(namespace, cells, whole):
-            return overview.map_pool(cache, namespace, cells, whole)
-        case messages.LookUp(namespace, tokens, hidden, goes_on):
-            cached = engine.runner.cached_layers.issuperset(hidden.layers)
-            resume_by = None if cached else hidden.first_position(len(tokens))
-            return views.lookup(cache, namespace, tokens, resume_by, goes_on)
-        case messages.ListPins():
-            return {name: lease.served for name, lease in cache.pins.items()}
-        case messages.Ping():
-            return None
-        case messages.Audit():
-            return audit(cache)
-        case messages.Clear(space, top_hash):
-            return _clear(engine, space, top_hash)
-        case _:
-            assert_never(query)
-
-
-def _clear(
-    engine: "Engine", namespace: Namespace | None, top_hash: bytes | None
-) -> tuple[int, list[int]] | None:
-    """How many blocks went, and the shortest prefix that went. None if there is no such block."""
-    if namespace is None or top_hash is None:
-        return engine.clear(namespace), []
-    if (top := engine.cache.tree.find(namespace, top_hash)) is None:
-        return None
-    prefix, count = top.prefix(), engine.clear(namespace, top)
-    _, kept = engine.cache.tree.longest_prefix(namespace, prefix)  # a sibling may start alike
-    return count, prefix[: kept + 1]
 
 
 def run(channel: Channel, config: EngineConfig) -> None:
@@ -152,7 +113,10 @@ def run(channel: Channel, config: EngineConfig) -> None:
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], 2**31 - 1)
     channel.send(messages.Ready(engine.info))
-    serve(engine, channel)
+    try:
+        serve(engine, channel)
+    except ConnectionError:
+        engine.flush()
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.misses import Miss
 from kvlens.engine.config import MAX_DRAFT_TOKENS
+from kvlens.engine.tiers.status import TierStatus
 
 FinishReason = Literal["stop", "length", "error"]
 Pooling = Literal["none", "last", "mean"]
@@ -143,6 +144,7 @@ class Counters:
     evicted_blocks: int = 0
     pins: int = 0
     token_seconds: float = 0.0  # the least that computing a token has taken, in any step
+    tiers: tuple[TierStatus, ...] = ()
 
     @property
     def accepted_tokens(self) -> int:

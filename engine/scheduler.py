@@ -5,17 +5,20 @@ One step may be planned while the step before is still in flight, and not yet co
 """
 
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvlens.cache.lease import Lease
-from kvlens.cache.misses import explain
-from kvlens.cache.prefix_cache import PrefixCache, Reuse, Transition
+from kvlens.cache.misses import explain_with_tiers
+from kvlens.cache.prefix_cache import Match, PrefixCache, Reuse, Transition
 from kvlens.cache.tree import common_length
 from kvlens.engine.admission import Queue
 from kvlens.engine.checkpoints import branch_marks, prompt_marks
 from kvlens.engine.request import Counters, Prefill
 from kvlens.engine.sequence import Sequence
 from kvlens.model.batch import MAX_SAVES
+
+if TYPE_CHECKING:
+    from kvlens.engine.tiers.tiers import Tiers
 
 
 class Span(NamedTuple):
@@ -40,6 +43,19 @@ class Scheduler:
         self.max_sequences = max_sequences
         self.waiting = Queue(cache)
         self.running: list[Sequence] = []  # oldest first
+        self.tiers: Tiers | None = None
+        # Those that have a lease, which a tier is filling; each with what the pool had for it.
+        self.loading: dict[Sequence, Match] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        if self.tiers:
+            self.tiers.is_searching(sequence)
+
+    def take_loads(self, step_seconds: float | None) -> None:
+        """As `Tiers.move`."""
+        for sequence, loaded in self.tiers.move(step_seconds) if self.tiers else ():
+            self._run(sequence, self.loading.pop(sequence), loaded)
 
     def plan(self) -> list[Span]:
         for sequence in self.running:
@@ -78,6 +94,8 @@ class Scheduler:
                 sequence.planned = lease.computed
             if span.end <= len(sequence.request.prompt):  # others may be waiting for these tokens
                 self.cache.publish_tail(lease, sequence.tokens)
+            if self.tiers:
+                self.tiers.note_commit(sequence)
 
     def follow(self, sequence: Sequence) -> None:
         """If its new tokens continue a cached path, they need no decoder layer."""
@@ -93,12 +111,16 @@ class Scheduler:
 
     def release(self, sequence: Sequence) -> None:
         """The one way out, for a finish, an abort, an error or a preemption."""
-        if sequence in self.running:
+        if ran := sequence in self.running:
             self.running.remove(sequence)
             self.cache.release(sequence.lease, sequence.tokens)
             sequence.drawing, sequence.draft, sequence.following = None, None, False
+        elif self.loading.pop(sequence, None):
+            self.cache.release(sequence.lease, sequence.tokens)
         else:
             self.waiting.remove(sequence)
+        if self.tiers:
+            self.tiers.note_release(sequence, ran)
 
     def _stop_following(self, sequence: Sequence) -> None:
         self.cache.resume(sequence.lease, sequence.tokens)
@@ -106,42 +128,49 @@ class Scheduler:
 
     def _reserve(self) -> bool:
         """Find room for every running sequence's tokens. True if the youngest had to give way."""
-        index, before = 0, len(self.running)
+        index, before = 0, self.counters.preemptions
         while index < len(self.running):
             sequence = self.running[index]
             if not sequence.unplanned or self.cache.reserve(sequence.lease, sequence.length):
                 index += 1
-            elif len(self.running) > 1 or not self._displace_a_pin(sequence):
-                youngest = self.running[-1]
+            elif len(self.running) > 1 or self.loading or not self._displace_a_pin(sequence):
+                youngest = next(reversed(self.loading), self.running[-1])
                 self.release(youngest)
                 self.waiting.put_back(youngest)
                 self.counters.preemptions += 1
-        return len(self.running) < before
+        return self.counters.preemptions > before
 
     def _admit(self) -> None:
         """Start waiting sequences, in order, while there are rows and room to spare."""
         rows = self.max_rows - sum(sequence.unplanned for sequence in self.running)
         computing = [sequence for sequence in self.running if _is_publishing_prompt(sequence)]
+        computing += filter(self._is_publishing_load, self.loading)
         queue = self.waiting.in_order()
-        while rows > 0 and len(self.running) < self.max_sequences:
+        while rows > 0 and len(self.running) + len(self.loading) < self.max_sequences:
             if (sequence := next(queue, None)) is None:
                 return
+            if self.tiers and self.tiers.is_searching(sequence):
+                continue
             if ahead := next((s for s in computing if self._will_serve(s, sequence)), None):
                 self._mark_branch(ahead, sequence)
                 continue
             while not self._start(sequence):
-                if self.running or not self._displace_a_pin(sequence):
+                if self.running or self.loading or not self._displace_a_pin(sequence):
                     return
             self.waiting.remove(sequence)
-            self.running.append(sequence)
-            rows -= sequence.unplanned
-            if _is_publishing_prompt(sequence):
+            rows -= 0 if sequence in self.loading else sequence.unplanned
+            if _is_publishing_prompt(sequence) or self._is_publishing_load(sequence):
                 computing.append(sequence)
+
+    def _is_publishing_load(self, sequence: Sequence) -> bool:
+        return sequence in self.loading and sequence.lease.publishes
 
     def _will_serve(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether the next thing that `running` publishes lengthens the hit of `waiting`."""
         unit = 1 if self.cache.reuse is Reuse.TOKENS else self.cache.block_size
         length = min([(running.lease.served // unit + 1) * unit, *running.lease.marks])
+        if self.tiers and running in self.loading:  # its checkpoint comes after its blocks
+            length = min(length, self.tiers.loads[running].length)
         return (
             running.request.namespace == waiting.request.namespace
             and length <= len(running.request.prompt)
@@ -157,24 +186,40 @@ class Scheduler:
                 self.cache.mark(running.lease, length)
 
     def _start(self, sequence: Sequence) -> bool:
-        request = sequence.request
-        limit = sequence.tapped if sequence.taps else None
-        cache, namespace, tokens = self.cache, request.namespace, sequence.tokens
-        match = cache.match(namespace, tokens, limit, request.goes_on)
-        lease = cache.acquire(namespace, tokens, request.cache_write, match)
+        request, tokens = sequence.request, sequence.tokens
+        match = self.cache.match(request.namespace, tokens, sequence.limit, request.goes_on)
+        lease = self.cache.acquire(request.namespace, tokens, request.cache_write, match)
         if lease is None:
             return False
-        sequence.lease, sequence.planned = lease, lease.computed
-        marks = prompt_marks(request)
-        if lease.computed < lease.served:
-            marks += branch_marks(tokens, lease.served, sequence.tokenizer)
+        sequence.lease = lease
+        if self.tiers and self.tiers.start_load(sequence):
+            self.loading[sequence] = match
+        else:
+            self._run(sequence, match, {})
+        return True
+
+    def _run(self, sequence: Sequence, match: Match, loaded: dict[str, int]) -> None:
+        """`match` is what the pool had for it, and `loaded` the tokens that tiers have added."""
+        cache, request, lease, tokens = (
+            self.cache,
+            sequence.request,
+            sequence.lease,
+            sequence.tokens,
+        )
+        self.running.append(sequence)
+        stored = self.tiers.note_start(sequence) if self.tiers else None
+        sequence.planned, marks = lease.computed, prompt_marks(request)
+        if lease.computed < (shared := max(lease.served, stored.match.served if stored else 0)):
+            marks += branch_marks(tokens, shared, sequence.tokenizer)
         for length in marks:
             cache.mark(lease, length)
         if sequence.prefill is None:
-            queued = time.monotonic() - sequence.arrived_at
-            miss = explain(cache, namespace, tokens, limit, match) if request.choice == 0 else None
-            sequence.prefill = Prefill(lease.computed, queued, miss, sequence.prompt_scores)
-        return True
+            queued, miss = time.monotonic() - sequence.arrived_at, None
+            if request.choice == 0:
+                miss = explain_with_tiers(
+                    cache, request.namespace, tokens, sequence.limit, match, stored, lease.computed
+                )
+            sequence.prefill = Prefill(lease.computed, queued, miss, sequence.prompt_scores, loaded)
 
     def _displace_a_pin(self, sequence: Sequence) -> bool:
         """For a sequence that cannot fit even alone: a pin must never starve a request."""

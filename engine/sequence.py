@@ -41,6 +41,8 @@ class Sequence:
         self.taps = frozenset(request.hidden.layers if request.hidden else ()) - cached_layers
         self.tapped = self.hidden.first_position if self.hidden else 0
         self.planned = 0  # tokens that are computed, or in a step that is in flight, or followed
+        self.saved = 0  # tokens whose blocks the lower tiers need not be sent
+        self.resumed = 0  # the same for windows and states: where it started from
         self.following = False  # it is on a cached path, ahead of its windows and states
         self.awaited: int | None = None  # the request whose prompt it last waited for
         self.draft: Draft | None = None  # in the step that is in flight
@@ -58,6 +60,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that it may resume after, if it needs a layer that is not cached."""
+        return self.tapped if self.taps else None
 
     @property
     def drafted(self) -> list[int]:

@@ -17,6 +17,8 @@ ADVICE = {
     "cleared": "The next {tokens} were cached, and were deleted {ago} earlier.",
     "evicted": "The next {tokens} were cached, and were evicted {ago} earlier. "
     "Give the cache more memory, or pin this prefix.",
+    "not_loaded": "The next {tokens} were in the {tier} tier, and were computed because it was too "
+    "slow, or failed. Its status in /v1/cache says which.",
     "new": "Nothing like the rest of this prompt was seen before.",
     "changed_value": "{Part} has a value that changes, at token {position}. "
     "Moving it to the end would save {tokens} a request.",
@@ -44,7 +46,7 @@ def advised(miss: Miss, messages: Sequence[Message], in_tools: bool) -> Miss:
         role = messages[miss.message_index].role
         part = PARTS.get(role, f"the {role}'s message {miss.message_index}")
     count = miss.recoverable_tokens
-    advice = ADVICE[miss.cause or miss.reason].format(
+    advice = ADVICE["not_loaded" if miss.tier else miss.cause or miss.reason].format(
         part=part,
         Part=part.capitalize(),
         position=f"{miss.position:,}",
@@ -52,5 +54,6 @@ def advised(miss: Miss, messages: Sequence[Message], in_tools: bool) -> Miss:
         ago=f"{miss.seconds_ago or 0:,.0f} s",
         flag=miss.flag,
         group=miss.group,
+        tier=miss.tier,
     )
     return replace(miss, advice=advice)

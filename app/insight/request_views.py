@@ -1,5 +1,6 @@
 """A remembered request, as the API shows it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,7 +52,9 @@ class RequestView(Shape):
     cached_tokens: int
     completion_tokens: int
     tier: str | None
-    """Where its hit came from; null if there was none."""
+    """The lower tier that gave most of what it loaded; or else `device`, or null with no hit."""
+    loaded_tokens: dict[str, int]
+    """Those of `cached_tokens` that came from each lower tier."""
     timings: Timings
     miss: Miss | None
     """Null for a full hit. Of a batch's prompts, it and `excerpt` are of the one that lost most."""
@@ -74,6 +77,9 @@ class RequestPage(Shape):
 def summary(vocabulary: Vocabulary, record: Record) -> RequestView:
     worst = record.prompts[record.worst]
     cached = sum(prompt.cached_tokens or 0 for prompt in record.prompts)
+    loaded = sum(
+        (Counter(prompt.loaded) for prompt in record.prompts if prompt.loaded), Counter[str]()
+    )
     return RequestView(
         id=record.id,
         request_id=record.request_id,
@@ -85,7 +91,8 @@ def summary(vocabulary: Vocabulary, record: Record) -> RequestView:
         prompt_tokens=sum(prompt.tokens for prompt in record.prompts),
         cached_tokens=cached,
         completion_tokens=record.completion_tokens,
-        tier="device" if cached else None,
+        tier=max(loaded, key=loaded.__getitem__, default="device" if cached else None),
+        loaded_tokens=dict(loaded),
         timings=record.timings,
         miss=worst.miss,
         excerpt=_excerpt(vocabulary, worst, *BRIEF),

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from itertools import islice
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Query, Request, Response
@@ -15,6 +15,7 @@ from kvlens.app.responses import json_response
 from kvlens.app.routes.parameters import CACHE_ROUTER, HASH, HashInPath, optional_bytes
 from kvlens.app.schemas import SaltBody
 from kvlens.app.service import Call
+from kvlens.app.tickets import ask_tiers
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.listing import BlockPage, BlockView, Found, Order, Selection, Sort
 from kvlens.cache.overview import FoldedTree, PoolMap
@@ -41,6 +42,15 @@ class BlockDetail(BlockView):
 class Deleted(Shape):
     deleted_blocks: int
     success: bool = True
+
+
+@dataclass(kw_only=True)
+class StillDeleting(Deleted):
+    pending_tiers: list[str]
+    """They are down or slow. This server reads none of it from them, and goes on trying."""
+
+
+DELETE: dict[str, Any] = {"response_model": Deleted, "responses": {202: {"model": StillDeleting}}}
 
 
 @router.get("/v1/cache/blocks", response_model=BlockPage)
@@ -126,21 +136,21 @@ async def get_map(
     return json_response(await call.service.engine.ask(query, PoolMap))
 
 
-@router.delete("/v1/cache/blocks/{hash}", response_model=Deleted)
+@router.delete("/v1/cache/blocks/{hash}", **DELETE)
 async def delete_block(hash: HashInPath, http: Request, body: SaltBody | None = None) -> Response:
-    """Forget a block and all under it, with their pins. Running requests are unharmed."""
+    """Forget a block and all under it in every tier, with their pins. No request is harmed."""
     call = Call(http, body)
     return await _clear(call, call.namespace, bytes.fromhex(hash))
 
 
-@router.delete("/v1/cache", response_model=Deleted)
+@router.delete("/v1/cache", **DELETE)
 async def delete_cache(http: Request, body: SaltBody | None = None) -> Response:
-    """Forget the caller's blocks and pins, and its requests' text. Running ones are unharmed."""
+    """Forget the caller's blocks in every tier, its pins, and its requests' text."""
     call = Call(http, body)
     return await _clear(call, call.namespace)
 
 
-@router.post("/reset_prefix_cache", response_model=Deleted)
+@router.post("/reset_prefix_cache", **DELETE)
 async def reset_prefix_cache(http: Request) -> Response:
     """For an admin: the same for every tenant and salt."""
     return await _clear(Call(http, admin=True), None)
@@ -150,17 +160,18 @@ async def _clear(call: Call, namespace: Namespace | None, top: bytes | None = No
     service, query = call.service, messages.Clear(namespace, top)
 
     async def everywhere() -> Deleted | None:
-        if (cleared := await service.engine.ask(query, tuple[int, list[int]] | None)) is None:
+        if (cleared := await ask_tiers(service.engine, query, messages.Cleared | None)) is None:
             return None
-        count, prefix = cleared
-        service.traffic.forget(namespace, np.array(prefix, np.int32))
+        service.traffic.forget(namespace, np.array(cleared.prefix, np.int32))
         await service.pins.refresh()
-        return Deleted(count)
+        if cleared.pending_tiers:
+            return StillDeleting(cleared.blocks, False, pending_tiers=cleared.pending_tiers)
+        return Deleted(cleared.blocks)
 
     # A caller that hangs up must not leave the history with text that the cache has deleted.
     if (deleted := await asyncio.shield(everywhere())) is None:
         raise ApiError(f"This {GONE}", "hash", status=404)
-    return json_response(deleted)
+    return json_response(deleted, 200 if deleted.success else 202)
 
 
 def _add_text(call: Call, blocks: list[BlockView]) -> None:

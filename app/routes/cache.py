@@ -11,10 +11,12 @@ from kvlens.app.routes.hidden_states import hidden_query, named_layers
 from kvlens.app.routes.parameters import CACHE_ROUTER
 from kvlens.app.schemas import LookupBody
 from kvlens.app.service import Call
+from kvlens.app.tickets import ask_tiers
 from kvlens.cache.events import Event
 from kvlens.cache.shapes import Shape
 from kvlens.cache.views import BlockCounts, ByteCounts, GroupUsage, Holdings, Lookup, Usage
 from kvlens.engine import messages
+from kvlens.engine.tiers.status import TierStatus
 
 router = APIRouter(**CACHE_ROUTER)
 
@@ -22,9 +24,15 @@ router = APIRouter(**CACHE_ROUTER)
 @dataclass
 class TierUsage(Shape):
     name: str
+    """`device` is the pool. The lower tiers are `host`, `disk` and `remote`."""
     hit_tokens: int
-    blocks: BlockCounts | None
-    bytes: ByteCounts | None
+    hit_rate: float
+    """Its share of all queried tokens."""
+    blocks: BlockCounts | None = None
+    """For an admin, of the pool; as is `bytes`."""
+    bytes: ByteCounts | None = None
+    status: TierStatus | None = None
+    """For an admin, of a lower tier."""
 
 
 @dataclass
@@ -90,7 +98,13 @@ async def get_cache(http: Request) -> Response:
             share = Share(**vars(account.everything), **vars(holdings), tenant=name)
             share.salts = len(account.by_salt)
             stats.tenants.append(share)
-    stats.tiers.append(TierUsage("device", totals.hit_tokens, stats.blocks, stats.bytes))
+    queried, resident = max(totals.queried_tokens, 1), totals.resident_tokens
+    stats.tiers.append(TierUsage("device", resident, resident / queried, stats.blocks, stats.bytes))
+    for tier in engine.counters.tiers:
+        hits = totals.loaded_tokens.get(tier.name, 0)
+        stats.tiers.append(
+            TierUsage(tier.name, hits, hits / queried, status=tier if admin else None)
+        )
     return json_response(stats)
 
 
@@ -100,9 +114,8 @@ async def look_up(body: LookupBody, http: Request) -> Response:
     call = Call(http, body)
     service, tokens = call.service, await call.one_prompt(body)
     hidden = hidden_query(body, named_layers(body, service.engine.info.layers), len(tokens))
-    found: Lookup = await service.engine.ask(
-        messages.LookUp(call.namespace, tokens, hidden, body.goes_on), Lookup
-    )
+    query = messages.LookUp(call.namespace, tokens, hidden, body.goes_on)
+    found: Lookup = await ask_tiers(service.engine, query, Lookup)
     if found.miss:
         prompt = np.array(tokens, np.int32)
         found.miss = service.traffic.explain(
