@@ -77,6 +77,7 @@ class CudaCard:
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # Or NCCL's watchdog, or a tier's writer, would spoil it by waiting for an event.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             work()
         return graph.replay
