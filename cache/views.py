@@ -90,7 +90,7 @@ class Lookup(Shape):
     miss: Miss | None
     """Null for a full hit. It takes `loadable_tokens` to be loaded."""
     cached_text_length: int = 0
-    """Where the hit ends in the blocks' joined `text`, in code points."""
+    """Where the hit, with what is loadable, ends in the blocks' joined `text`, in code points."""
 
 
 StateName = Literal["free", "cached", "in_use", "pinned"]

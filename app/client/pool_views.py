@@ -39,6 +39,9 @@ def stats(answer: Json) -> None:
             ["GROUP", ">PAGE", ">IN USE", ">PINNED", ">CACHED", ">MEMORY"],
             map(_group_row, answer["groups"]),
         )
+    if answer["tiers"][1:]:
+        say()
+        _tiers(answer)
     if answer["misses"]:
         say()
         rows = [(name, m["prompts"], m["tokens_lost"]) for name, m in answer["misses"].items()]
@@ -49,6 +52,27 @@ def stats(answer: Json) -> None:
             ["TENANT", ">REQUESTS", ">HIT RATE", ">BLOCKS", ">PINNED", ">SALTS"],
             map(_tenant_row, answer["tenants"]),
         )
+
+
+def _tiers(answer: Json) -> None:
+    rows = []
+    for tier in answer["tiers"]:
+        row = [
+            tier["name"],
+            tier["hit_tokens"],
+            share(tier["hit_tokens"], answer["queried_tokens"]),
+        ]
+        if pool := tier["bytes"]:
+            row += [size(pool["total"] - pool["free"]), size(pool["total"]), None, "ok"]
+        elif status := tier["status"]:
+            row += [size(status["used_bytes"]), size(status["total_bytes"])]
+            row += [sum(status["faults"].values()), status["state"]]
+        rows.append(row)
+    headings = ["TIER", ">HIT TOKENS", ">HIT RATE", ">USED", ">SIZE", ">FAULTS", "STATE"]
+    table(headings[: len(rows[0])], rows)
+    for tier in answer["tiers"]:
+        if tier["status"] and tier["status"]["last_fault"]:
+            say(f"Last fault of {tier['name']}: {tier['status']['last_fault']}")
 
 
 def _group_row(group: Json) -> tuple[object, ...]:
@@ -119,6 +143,7 @@ def block(answer: Json) -> None:
             "Created": f"{age(answer['created_at'])} ago",
             "Last used": f"{age(answer['last_used_at'])} ago",
             "Tier": f"{answer['tier']} ({', '.join(answer['groups'])})",
+            "Loaded from": answer["loaded_from"],
             "Follows": quoted(answer["text_before"], from_end=True) if answer["depth"] else None,
             "Text": repr(answer["text"]),
             "Token ids": " ".join(map(str, answer["token_ids"])),

@@ -24,9 +24,10 @@ def age(moment: float) -> str:
 
 def lookup(answer: Json) -> None:
     text, cut = "".join(block["text"] for block in answer["blocks"]), answer["cached_text_length"]
-    _prompt(answer, {"cached": text[:cut], "computed": text[cut:]})
-    if answer["loadable_tokens"]:
-        say(f"Lower tiers have {answer['loadable_tokens']:,} more.")
+    loadable = answer["loadable_tokens"]
+    whole = answer | {"cached_tokens": answer["cached_tokens"] + loadable}
+    note = f" Of them, {loadable:,} would be loaded from a lower tier." if loadable else ""
+    _prompt(whole, {"cached": text[:cut], "computed": text[cut:]}, note)
 
 
 def requests(answer: Json) -> None:
@@ -53,12 +54,15 @@ def request_table(listed: list[Json]) -> None:
 
 def _result(request: Json) -> str:
     result = _kind(request["miss"]) if request["miss"] else "hit"
+    if request["loaded_tokens"]:
+        result += f" (from {request['tier']})"
     if request["status"] == "finished":
         return result
     return f"{result}, {request['status']}" if request["miss"] else str(request["status"])
 
 
 def request(answer: Json) -> None:
+    loads = answer["loaded_tokens"]
     facts(
         {
             "Id": answer["id"],
@@ -69,6 +73,7 @@ def request(answer: Json) -> None:
             "Status": answer["status"],
             "Generated": count(answer["completion_tokens"], "token"),
             "Tier": answer["tier"],
+            "Loaded": ", ".join(f"{n:,} from {tier}" for tier, n in loads.items()) or None,
             "Queued": milliseconds(answer["timings"]["queued"]),
             "First token": milliseconds(answer["timings"]["first_token"]),
             "In all": milliseconds(answer["timings"]["total"]),
@@ -81,13 +86,13 @@ def request(answer: Json) -> None:
         _prompt(prompt, prompt["excerpt"])
 
 
-def _prompt(prompt: Json, excerpt: Json | None) -> None:
+def _prompt(prompt: Json, excerpt: Json | None, note: str = "") -> None:
     """How much of it hit, where the hit ends, and why there."""
     cached, tokens, miss = prompt["cached_tokens"], prompt["prompt_tokens"], prompt["miss"]
     if cached is None:
         say(f"Its {count(tokens, 'token')} did not start.")
         return
-    say(f"{cached:,} of {count(tokens, 'token')} cached ({share(cached, tokens)}).")
+    say(f"{cached:,} of {count(tokens, 'token')} cached ({share(cached, tokens)}).{note}")
     if excerpt and excerpt["cached"]:
         say(f"  cached    {quoted(excerpt['cached'], from_end=True)}")
     if excerpt and excerpt["computed"]:

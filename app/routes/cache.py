@@ -125,7 +125,9 @@ async def look_up(body: LookupBody, http: Request) -> Response:
     texts = service.vocabulary.texts(tokens[at : at + size] for at in range(0, len(tokens), size))
     for block, text in zip(found.blocks, texts, strict=True):
         block.text = text
-    (cached_text,) = service.vocabulary.texts([tokens[: found.cached_tokens]])
+    (cached_text,) = service.vocabulary.texts(
+        [tokens[: found.cached_tokens + found.loadable_tokens]]
+    )
     found.cached_text_length = len(cached_text)
     return json_response(found)
 

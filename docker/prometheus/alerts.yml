@@ -48,13 +48,22 @@ groups:
         annotations:
           summary: "Sequences keep being preempted. Raise --cache-memory, or lower --max-num-seqs."
 
+      - alert: KvlensTierIsFailing
+        expr: |
+          sum by (instance, tier) (rate(kvlens_tier_faults_total{job="kvlens"}[5m])) > 0
+            or max by (instance, tier) (kvlens_tier_up{job="kvlens"}) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.tier }} tier keeps failing, so prompts are computed instead. Read the log."
+
       # Against the server's own past, since a good hit rate depends on the traffic.
       - alert: KvlensHitRateFell
         expr: |
-          sum by (instance) (rate(vllm:prefix_cache_hits_total{job="kvlens"}[15m]))
+          sum by (instance) (rate(kvlens_hit_tokens_total{job="kvlens"}[15m]))
             / sum by (instance) (rate(vllm:prefix_cache_queries_total{job="kvlens"}[15m]))
           < 0.5 * (
-            sum by (instance) (rate(vllm:prefix_cache_hits_total{job="kvlens"}[6h] offset 1h))
+            sum by (instance) (rate(kvlens_hit_tokens_total{job="kvlens"}[6h] offset 1h))
               / sum by (instance) (rate(vllm:prefix_cache_queries_total{job="kvlens"}[6h] offset 1h))
             > 0.2
           )

@@ -33,6 +33,7 @@ function requestRow(request) {
     h(
       "div.tags",
       started && missTag(request.miss),
+      request.tier && request.tier !== "device" && h("span.tag", `from ${request.tier}`),
       status !== "finished" && h("span.tag", status),
       request.prompt_count > 1 && h("span.tag", count(request.prompt_count, "prompt")),
       request.prompt_cache_key && h("span.note.key", text(request.prompt_cache_key)),
@@ -72,6 +73,7 @@ export function openRequest(id) {
 
 function describeRequest(request) {
   const { prompts, timings } = request;
+  const loads = Object.entries(request.loaded_tokens);
   const unshown = prompts.length - SHOWN_PROMPTS;
   return h(
     "div.stack",
@@ -86,6 +88,7 @@ function describeRequest(request) {
       Total: duration(timings.total),
       Route: text(request.route),
       "Hit from": request.tier,
+      Loaded: loads.map(([tier, tokens]) => `${number(tokens)} from ${tier}`).join(", ") || null,
       prompt_cache_key: request.prompt_cache_key && text(request.prompt_cache_key),
       "Response id": h("code", request.id),
       "Request id": h("code", text(request.request_id)),
@@ -101,6 +104,13 @@ function describePrompt(prompt, batch) {
   return [heading, diagnosis(prompt.miss), bar(parts), legend(parts), excerpt];
 }
 
+/** What came of a DELETE. */
+export function deletion({ deleted_blocks, pending_tiers }) {
+  const words = `Deleted ${count(deleted_blocks, "block")}.`;
+  if (!pending_tiers) return words;
+  return h("span.problem", `${words} The server is still trying on: ${pending_tiers.join(", ")}.`);
+}
+
 export function openBlock(hash) {
   const { element: result, attempt } = outcome();
   async function remove() {
@@ -109,9 +119,9 @@ export function openBlock(hash) {
       "Running requests are unharmed.";
     if (!(await confirmed("Delete this block?", consequence, "Delete"))) return;
     attempt(async () => {
-      const { deleted_blocks } = await call("DELETE", cachePath(`/blocks/${hash}`));
+      const deleted = await call("DELETE", cachePath(`/blocks/${hash}`));
       refresh(details);
-      return `Deleted ${count(deleted_blocks, "block")}.`;
+      return deletion(deleted);
     });
   }
   const details = panel({
@@ -152,6 +162,7 @@ function describeBlock(block, remove) {
       Created: moment(block.created_at),
       "Last used": moment(block.last_used_at),
       Holds: `${block.groups.join(", ")} on ${block.tier}`,
+      "Loaded from": block.loaded_from,
     }),
     facts({ Hash: h("code", block.hash), "Token ids": h("code", block.token_ids.join(" ")) }),
     h("h3", `Children (${number(block.child_count)})`),

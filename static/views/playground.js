@@ -92,7 +92,9 @@ export function playground() {
   return { element, panels: [prediction] };
 }
 
-function describe({ blocks, cached_text_length: cut, cached_tokens, prompt_tokens, miss }) {
+function describe(found) {
+  const { blocks, cached_text_length: cut, prompt_tokens, loadable_tokens, miss } = found;
+  const cached = found.cached_tokens + loadable_tokens;
   const characters = [...blocks.map((block) => block.text).join("")]; // `cut` is in code points
   const excerpt = {
     cached: characters.slice(0, cut).join(""),
@@ -100,9 +102,10 @@ function describe({ blocks, cached_text_length: cut, cached_tokens, prompt_token
   };
   return h(
     "div.stack",
-    h("h3", `${number(cached_tokens)} of ${count(prompt_tokens, "token")} would be cached`),
-    bar(hitParts(cached_tokens, prompt_tokens)),
-    legend(hitParts(cached_tokens, prompt_tokens)),
+    h("h3", `${number(cached)} of ${count(prompt_tokens, "token")} would be cached`),
+    bar(hitParts(cached, prompt_tokens)),
+    legend(hitParts(cached, prompt_tokens)),
+    loadable_tokens > 0 && h("p.note", `${number(loadable_tokens)} would come from a lower tier.`),
     shaded(excerpt, { multiline: true }),
     diagnosis(miss),
   );

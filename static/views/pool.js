@@ -2,9 +2,8 @@
 
 import { cachePath, call } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count } from "../core/format.js";
 import { refresh } from "../core/poll.js";
-import { blockRows } from "../parts/details.js";
+import { blockRows, deletion } from "../parts/details.js";
 import { confirmed } from "../parts/drawer.js";
 import { STATES, card, empty, nothingCached, outcome, panel, select } from "../parts/widgets.js";
 import { groups } from "./pool/groups.js";
@@ -43,9 +42,9 @@ export function pool(session) {
       "Running requests are unharmed.";
     if (!(await confirmed("Clear your cache?", consequence, "Clear"))) return;
     attempt(async () => {
-      const { deleted_blocks } = await call("DELETE", cachePath(""));
+      const deleted = await call("DELETE", cachePath(""));
       refresh();
-      return `Deleted ${count(deleted_blocks, "block")}.`;
+      return deletion(deleted);
     });
   }
   const audit = () =>

@@ -32,6 +32,10 @@ tests:
         values: 0+1x30
       - { series: 'vllm:num_preemptions_total{job="kvlens", instance="bad"}', values: 0+1x30 }
       - { series: 'vllm:num_preemptions_total{job="kvlens", instance="good"}', values: 0x25 7x4 }
+      - { series: 'kvlens_tier_faults_total{job="kvlens", instance="bad", tier="disk"}', values: 0+1x30 }
+      - { series: 'kvlens_tier_faults_total{job="kvlens", instance="good", tier="disk"}', values: 0x25 7x4 }
+      - { series: 'kvlens_tier_up{job="kvlens", instance="bad", tier="remote"}', values: 0x30 }
+      - { series: 'kvlens_tier_up{job="kvlens", instance="good", tier="remote"}', values: 1x26 0x3 }
     promql_expr_test:
       - eval_time: 30m
         expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
@@ -41,17 +45,18 @@ tests:
           - { labels: '{alertname="KvlensStalled", instance="bad"}', value: 1 }
           - { labels: '{alertname="KvlensQueueIsSlow", instance="bad"}', value: 1 }
           - { labels: '{alertname="KvlensPoolIsTooSmall", instance="bad"}', value: 1 }
+          - { labels: '{alertname="KvlensTierIsFailing", instance="bad"}', value: 2 }
 
   # "good" has a low hit rate too, as it always had.
   - interval: 1m
     input_series:
       - series: 'vllm:prefix_cache_queries_total{job="kvlens", instance="bad"}'
         values: 0+1000x160
-      - series: 'vllm:prefix_cache_hits_total{job="kvlens", instance="bad"}'
+      - series: 'kvlens_hit_tokens_total{job="kvlens", instance="bad"}'
         values: 0+800x120 96100+100x39
       - series: 'vllm:prefix_cache_queries_total{job="kvlens", instance="good"}'
         values: 0+1000x160
-      - series: 'vllm:prefix_cache_hits_total{job="kvlens", instance="good"}'
+      - series: 'kvlens_hit_tokens_total{job="kvlens", instance="good"}'
         values: 0+100x160
     alert_rule_test:
       - eval_time: 160m

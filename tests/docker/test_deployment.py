@@ -18,6 +18,7 @@ from kvlens.app.middleware import OPEN_PATHS
 from kvlens.app.server import DRAIN_SECONDS
 from kvlens.engine.config import EngineConfig
 from kvlens.engine.request import Counters
+from kvlens.engine.tiers.status import TierStatus
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
@@ -68,7 +69,8 @@ def pod():
 
 
 def test_queries_use_only_metrics_that_the_server_exports(dashboard_queries, alerts):
-    engine = SimpleNamespace(counters=Counters(), info=SimpleNamespace(total_blocks=1))
+    counters = Counters(tiers=(TierStatus("disk", used_bytes=0, total_bytes=1),))
+    engine = SimpleNamespace(counters=counters, info=SimpleNamespace(total_blocks=1))
     registry = Metrics(engine, Totals(), "model", EngineConfig("")).registry
     exported = {sample.name for family in registry.collect() for sample in family.samples}
     for query in dashboard_queries + [alert["expr"] for alert in alerts]:

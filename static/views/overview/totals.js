@@ -5,6 +5,7 @@ import { bytes, compact, duration, number, percent } from "../../core/format.js"
 import { nameOf } from "../../parts/miss.js";
 import { text } from "../../parts/text.js";
 import { facts, panel, table } from "../../parts/widgets.js";
+import { tierTable } from "./tiers.js";
 
 export function worstReason({ misses }) {
   const [worst] = Object.entries(misses).sort(([, a], [, b]) => b.tokens_lost - a.tokens_lost);
@@ -36,6 +37,6 @@ export const totals = () =>
         "Blocks evicted": pool && number(stats.evictions),
       });
       const shared = tenants?.some((share) => share.tenant != null || share.salts);
-      return h("div.stack.totals", figures, shared && table(TENANTS, tenants));
+      return h("div.stack.totals", figures, tierTable(stats), shared && table(TENANTS, tenants));
     },
   });
