@@ -87,7 +87,7 @@ class DiskStore:
     def put(self, entries: dict[str, Bytes]) -> None:
         rows: list[tuple[int, str, int, int]] = []
         room, now = self._size - EMPTY_BYTES, time.time_ns()
-        for key, entry in entries.items():
+        for key, entry in reversed(entries.items()):
             size = -(-len(entry) // SECTOR_BYTES) * SECTOR_BYTES + KEY_COPIES * len(key)
             if size <= room:
                 rows.append((secrets.randbits(63), key, size, now - len(rows)))

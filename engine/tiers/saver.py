@@ -7,9 +7,11 @@ was used, and is sent whatever of that it lacks.
 
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from kvlens.engine.tiers.tier import WAITING_NAMES, Tier
 from kvlens.model.device import Device
 
 QUEUED_BYTES = 256 << 20  # for one tier. Tiers share the bytes of the entries that they all get.
+UPKEEP_BYTES = 12 << 10  # more than any store adds to an entry
 Entry = tuple[Space, Name]
 
 
@@ -100,13 +103,21 @@ class Saver:
                 self._send(self._new, self._tiers)
             for tier in self._tiers if not self._new else ():
                 for path in self._paths if tier.queued_bytes < 2 * QUEUED_BYTES else ():
-                    tier.touch(*path)  # behind its new entries, or they would be sent twice
+                    # Behind its new entries, or they would be sent twice.
+                    tier.touch(path.space, self._fitting(path.names, tier))
                 if tier.lacking and tier.queued_bytes < QUEUED_BYTES:
                     self._send(tier.lacking, [tier])
             if not self._new:
                 self._paths.clear()
             if time.perf_counter() > until:
                 return
+
+    def _fitting(self, names: list[Name], tier: Tier) -> list[Name]:
+        """The end of a path that is too long for a tier would only push out its start."""
+        if (room := tier.counts.total_bytes) is None:
+            return names
+        ends = accumulate(self._payloads[name.group].size + UPKEEP_BYTES for name in names)
+        return names[: bisect_right(list(ends), room)]
 
     def _send(self, queue: deque[Entry], tiers: list[Tier]) -> None:
         """A batch's worth from the queue's front, which may be of several groups."""

@@ -26,7 +26,7 @@ class Store(Protocol):
     def get(self, keys: list[str]) -> list[Bytes | None]: ...
 
     def put(self, entries: dict[str, Bytes]) -> None:
-        """The least recently used make room."""
+        """The least recently used make room. The last of these will be the last to go."""
 
     def touch(self, keys: list[str]) -> list[bool]:
         """As `has`. They count as just used, and the first as the last to go."""

@@ -5,7 +5,9 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,7 +20,7 @@ PASSWORD = "correct-horse-battery"
 
 
 class Valkey:
-    """On a socket in a folder of its own. It keeps nothing through a restart."""
+    """On a socket in a folder of its own. It saves only when told to."""
 
     def __init__(self, folder):
         self._folder, self._socket = folder, str(Path(folder, "socket"))
@@ -76,6 +78,23 @@ def tiered(model, **settings):
         flush(engine)
     finally:
         engine.tiers.close()
+
+
+@contextlib.contextmanager
+def hanging(store, call):
+    """Calls of a store's method wait until this ends. Gives an event that the first one sets."""
+    entered, gate, real = threading.Event(), threading.Event(), getattr(store, call)
+
+    def held(*arguments):
+        entered.set()
+        gate.wait()
+        return real(*arguments)
+
+    with mock.patch.object(store, call, held):
+        try:
+            yield entered
+        finally:
+            gate.set()
 
 
 def flush(engine):
