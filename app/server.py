@@ -41,6 +41,7 @@ from kvlens.app.routes import (
 from kvlens.app.routes.dashboard import add_dashboard
 from kvlens.app.service import Service
 from kvlens.app.settings import Settings
+from kvlens.app.tickets import flush_tiers
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.engine.config import EngineConfig
 from kvlens.errors import ConfigError
@@ -71,6 +72,7 @@ class Server(uvicorn.Server):
         loop.call_later(DRAIN_SECONDS + LAST_WORD_SECONDS, self._hang_up)
         self._service.feed.close()
         await super().shutdown(sockets)
+        await flush_tiers(self._service.engine)
 
     def _hang_up(self) -> None:
         """On clients that neither finish sending nor read their answer."""

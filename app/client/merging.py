@@ -9,6 +9,7 @@ from kvlens.app.client.terminal import Failure
 
 SETTINGS = {"block_size", "page_bytes"}  # numbers that do not add up
 STATES = ["cached", "in_use", "pinned"]  # a block shows the last that any replica gives
+TIER_STATES = ["ok", "read_only", "down"]  # likewise
 
 
 def merge(field: str, answers: dict[str, Json]) -> Json:
@@ -16,10 +17,11 @@ def merge(field: str, answers: dict[str, Json]) -> Json:
     values = list(answers.values())
     match field:
         case "hit_tokens" | "own":
-            stats: Json = _added(values)
-            return stats | {"hit_rate": stats["hit_tokens"] / max(stats["queried_tokens"], 1)}
+            return _stats(values)
         case "deleted_blocks":
-            return dict(_added(values))
+            pending = sorted({tier for value in values for tier in value.get("pending_tiers", ())})
+            deleted = {field: sum(value[field] for value in values), "success": not pending}
+            return deleted | ({"pending_tiers": pending} if pending else {})
         case "quota_blocks":
             pins = newest_first({url: answer["data"] for url, answer in answers.items()})
             return dict(_added([answer | {"data": None} for answer in values]), data=pins)
@@ -57,6 +59,19 @@ def page(rows: list[Json], key: str, after: str | None, limit: int) -> Json:
             raise Failure("--after is not in this list on any replica. It may have gone since.")
     end = start + limit
     return {"object": "list", "data": rows[start:end], "has_more": len(rows) > end}
+
+
+def _stats(values: list[Json]) -> Json:
+    stats: Json = _added(values)
+    for part in (stats, *stats["tiers"]):
+        part["hit_rate"] = part["hit_tokens"] / max(stats["queried_tokens"], 1)
+    statuses = [tier["status"] for value in values for tier in value["tiers"] if tier["status"]]
+    for merged in (tier["status"] for tier in stats["tiers"] if tier["status"]):
+        alike = [status for status in statuses if status["name"] == merged["name"]]
+        merged["state"] = max((status["state"] for status in alike), key=TIER_STATES.index)
+        for size in ("used_bytes", "total_bytes") if merged["name"] == "remote" else ():
+            merged[size] = max(filter(None, (s[size] for s in alike)), default=None)  # it is shared
+    return stats
 
 
 def _block(copies: dict[str, Json]) -> Json:

@@ -13,7 +13,7 @@ from kvlens.app import limits
 from kvlens.app.client import replica_views
 from kvlens.app.client.connection import HASH_DIGITS, SHORT_DIGITS, Json
 from kvlens.app.client.fleet import Fleet, connect
-from kvlens.app.client.terminal import UNITS, say_json
+from kvlens.app.client.terminal import UNITS, Failure, say_json
 
 Decorator = Callable[[Any], Any]
 Result = tuple[Json, Callable[[Json], None]]  # the server's answer, and how people read it
@@ -76,6 +76,9 @@ def client(command: Callable[..., Result]) -> Any:
             if isinstance(server, Fleet):
                 show = replica_views.in_place_of(show)
             (say_json if as_json else show)(answer)
+            if pending := answer.get("pending_tiers"):
+                tiers = " and ".join(pending)
+                raise Failure(f"Not yet deleted from the {tiers} tier. The server goes on trying.")
 
     return run
 

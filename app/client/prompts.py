@@ -20,7 +20,7 @@ def request_body(
     if body is not None:
         if role:
             raise click.UsageError("--role is for text. A --body has its own roles.")
-        fields = _parse(_read(body), _name(body))
+        fields = _parse(read_text(body), _name(body))
         if salt is not None and fields.get("cache_salt") not in (None, salt):
             raise Failure(f"{_name(body)} has a cache_salt that is not --salt. Give only one.")
         return fields
@@ -35,7 +35,7 @@ def _name(path: str) -> str:
     return "Standard input" if path == "-" else path
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
         text = data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with a BOM or not
@@ -50,7 +50,7 @@ def _read(path: str) -> str:
 
 
 def _read_prompt(path: str) -> str:
-    text = _read(path).rstrip("\n")  # editors and echo add them
+    text = read_text(path).rstrip("\n")  # editors and echo add them
     try:
         _parse(text, path)
     except Failure:

@@ -7,10 +7,11 @@ import pytest
 
 from kvlens.cache.hashing import Namespace
 from support.checkpoints import tiny
-from support.engines import new_engine, plain, run, speculating, tokens
+from support.engines import hits, new_engine, plain, run, speculating, tokens
 from support.kv_events import Mirror
 
 PUBLIC, PRIVATE = Namespace(), [Namespace(salt="s"), Namespace("tenant")]
+MODELS = [("llama", {}), ("granite", {"group_idx": 0})]
 
 
 def check(engine, mirror):
@@ -21,7 +22,7 @@ def check(engine, mirror):
     assert mirror.hashes == {block.hash.hex() for block in public}
 
 
-@pytest.mark.parametrize(("name", "place"), [("llama", {}), ("granite", {"group_idx": 0})])
+@pytest.mark.parametrize(("name", "place"), MODELS)
 def test_under_eviction_preemption_pins_and_clears(name, place):
     settings = {"cache_tokens": 480, "max_num_batched_tokens": 64, **speculating(name, "auto")}
     engine, rng, mirror = (
@@ -50,3 +51,17 @@ def test_under_eviction_preemption_pins_and_clears(name, place):
     counters = engine.counters()
     assert pinned and counters.evicted_blocks and counters.preemptions
     assert mirror.kinds == {"BlockStored", "BlockRemoved", "AllBlocksCleared"}
+
+
+@pytest.mark.parametrize(("name", "place"), MODELS)
+def test_blocks_that_come_back_from_a_tier(name, place, tmp_path):
+    engine = new_engine(tiny(name), cache_tokens=480, disk_cache=str(tmp_path), always_load=True)
+    engine.cache.events.keep_journal(engine.cache.geometry)
+    mirror, prompts = Mirror(**place), [tokens(200, seed) for seed in range(6)]
+    for prompt in prompts:
+        run(engine, plain(prompt))
+        engine.tiers.flush()
+    resident = [engine.cache.match(PUBLIC, prompt).served for prompt in prompts]
+    assert min(resident) < 100
+    assert hits(run(engine, plain(prompts[resident.index(min(resident))]))) == [200]
+    check(engine, mirror)

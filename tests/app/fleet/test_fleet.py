@@ -16,6 +16,8 @@ from click.testing import CliRunner
 
 from kvlens.app import limits
 from kvlens.app.cli import main
+from kvlens.app.client.connection import Connection
+from kvlens.app.client.merging import merge
 from support.families import tool
 from support.kv_events import Mirror
 from support.server import PATIENCE, events, refusal, wait_for
@@ -346,6 +348,30 @@ class TestCommands:
             result = run(*command.split(), urls=[down, filled[1].url], status=1)
         assert filled[1].url in result.stdout
         assert result.stderr.count(f"No answer from {down}") == 1
+
+    def test_a_deletion_that_a_tier_has_not_finished_is_a_failure(self, run, monkeypatch):
+        pending = {"deleted_blocks": 1, "success": False, "pending_tiers": ["remote"]}
+        call = Connection.call
+
+        def with_its_tier_down(server, method, *route, **options):
+            return call(server, method, *route, **options) | (pending if method != "GET" else {})
+
+        monkeypatch.setattr(Connection, "call", with_its_tier_down)
+        assert run("clear", "--all", "-y", "--json", status=1)["deleted_blocks"] == 2
+        assert "from the remote tier" in run("clear", "--mine", "-y", status=1).stderr
+
+    def test_a_shared_tier_is_counted_once(self, filled):
+        def with_remote(server, state):
+            stats = server.get("/v1/cache") | {"queried_tokens": 100}
+            status = {"name": "remote", "state": state, "read_bytes": 5}
+            status |= {"used_bytes": 70, "total_bytes": None}
+            stats["tiers"].append({"name": "remote", "hit_tokens": 10, "status": status})
+            return stats
+
+        answers = {"a": with_remote(filled[0], "ok"), "b": with_remote(filled[1], "down")}
+        tier = merge("hit_tokens", answers)["tiers"][1]
+        assert tier["hit_rate"] == 0.1
+        assert list(tier["status"].values()) == ["remote", "down", 10, 70, None]
 
     def test_what_all_refuse_is_said_once(self, run):
         (line,) = run("lookup", "x" * 2000, status=1).stderr.splitlines()
