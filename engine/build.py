@@ -15,7 +15,7 @@ from kvlens.cache.groups import Group, StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
 from kvlens.engine.config import SPECULATORS, EngineConfig, EngineInfo, layer_number
 from kvlens.engine.engine import Engine
-from kvlens.engine.identity import fingerprint
+from kvlens.engine.identity import file_stamps, fingerprint
 from kvlens.engine.loading import Model, load_whole, new_ops
 from kvlens.engine.runner import Runner
 from kvlens.engine.sampling import NO_EDITS
@@ -61,6 +61,7 @@ def build_engine(
 
 
 def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engine:
+    stamps = file_stamps(config)
     spec, size = read_spec(Path(config.model_folder)), config.block_size
     max_tokens, layers = _context_length(config, spec), _cached_layers(config, spec)
     model = _load(config, spec, ops, world)
@@ -122,6 +123,8 @@ def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engi
         from kvlens.engine.tiers.setup import attach_tiers  # storage libraries load only if used
 
         attach_tiers(engine, config)
+        if file_stamps(config) != stamps:  # entries would be stored as other weights'
+            raise ConfigError("The model's files changed while it was loading. Start again.")
     return engine
 
 

@@ -37,6 +37,14 @@ def model_identity(folder: Path, dummy: bool = False) -> bytes:
     return _contents([folder / "config.json", *([] if dummy else weight_files(folder))])
 
 
+def file_stamps(config: EngineConfig) -> set[tuple[Path, int, int]]:
+    """They change if the model's or the head's files are written to or replaced."""
+    head = [] if config.speculator in SPECULATORS else [config.speculator]
+    paths = (path for folder in (config.model_folder, *head) for path in Path(folder).glob("*"))
+    used = (path for path in paths if path.suffix in (".json", ".safetensors") and path.exists())
+    return {(path, path.stat().st_ino, path.stat().st_ctime_ns) for path in used}
+
+
 def code_identity() -> bytes:
     versions = kvlens.__version__, torch.__version__, transformers.__version__
     return _digest(versions, _sources("engine"), _sources("model"))

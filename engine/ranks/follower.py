@@ -1,6 +1,5 @@
 """A rank other than 0. It does as it is told, until rank 0 is gone."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -48,7 +47,6 @@ class Follower:
             self._world, config, self._new_ops, partial(self._find_model, config)
         )
         self._decoder = Decoder(self._part.weights, self._part.batch)
-        gc.freeze()  # or a full collection would hold every rank up
 
     def _mirror(self, call: calls.Mirrored) -> None:
         decoder, group = self._decoder, self._part.group

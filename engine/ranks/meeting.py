@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 # torchrun starts all ranks together, but rank 0 may download a model before it comes.
 WAIT_FOR_FOLLOWERS, WAIT_FOR_LEADER = timedelta(minutes=2), timedelta(days=1)
+WAIT_FOR_STORE = timedelta(seconds=10)  # if torchrun's is gone, so is the first node
 
 
 def spawn(
@@ -60,7 +61,8 @@ def join_torchrun(launch: Launch) -> World:
 
 def _join_torchrun(launch: Launch) -> World:
     wait = WAIT_FOR_LEADER if launch.rank else WAIT_FOR_FOLLOWERS
-    shared, _, _ = next(rendezvous("env://", timeout=WAIT_FOR_FOLLOWERS))
+    connect = WAIT_FOR_STORE if launch.has_store else wait
+    shared, _, _ = next(rendezvous("env://", timeout=connect))
     shared.set_timeout(wait)
     store = PrefixStore(f"kvlens/{launch.restarts}", shared)
 

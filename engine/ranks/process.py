@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STOPS = signal.SIGINT, signal.SIGTERM
-LINGER_SECONDS = 12  # after a signal, for rank 0 to finish its requests
+LINGER_SECONDS = 25  # after a signal, for rank 0 to finish its work. torchrun allows 30
 
 
 def follow_torchrun(launch: Launch, find_model: Callable[[EngineConfig], Path]) -> None:

@@ -12,6 +12,7 @@ class Launch(NamedTuple):
     master: str
     master_port: int
     restarts: int
+    has_store: bool  # torchrun's own, which is up before any rank starts; or else rank 0 hosts one
 
 
 def launched() -> Launch | None:
@@ -27,4 +28,5 @@ def launched() -> Launch | None:
         master=given["MASTER_ADDR"],
         master_port=int(given["MASTER_PORT"]),
         restarts=int(given["TORCHELASTIC_RESTART_COUNT"]),
+        has_store=given.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
     )

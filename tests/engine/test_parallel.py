@@ -39,10 +39,15 @@ from support.ranks import divisible, shared_world
 
 DOCUMENT = tokens(LONG - 13, 1)
 EVERY_LAYER = HiddenQuery(tuple(range(LAYERS + 1)))
-ALIKE = {"llama3", "yarn"}  # they differ from llama only in what is not cut
-LAYOUTS = [(name, 2, 1) for name in TINY | HYBRID if name not in ALIKE]
-LAYOUTS += [(name, 2, 2) for name in ("deepseek", "deepseek-lite", "qwen3", "gemma3", "gpt-oss")]
-LAYOUTS += [("granite", 2, 2)]
+# Layouts in which each of these is cut as another model is.
+ALIKE = {("llama3", 1), ("yarn", 1), ("qwen2-window", 1), ("mistral-window", 1), ("qwen3", 1)}
+ALIKE |= {("deepseek", 1), ("deepseek-lite", 2), ("granite", 2)}
+SPREAD = "deepseek", "deepseek-lite", "qwen3", "gemma3", "gpt-oss", "granite"
+LAYOUTS = [
+    pytest.param(name, size, marks=[pytest.mark.sweep] * ((name, size) in ALIKE))
+    for size, names in ((1, TINY | HYBRID), (2, SPREAD))
+    for name in names
+]
 
 
 def parallel(folder, ranks=2, context_ranks=1, **settings):
@@ -54,7 +59,7 @@ def requests():
     return [full(DOCUMENT + tokens(13, 2), 4), full(DOCUMENT + tokens(40, 3), 4, sampling=SEEDED)]
 
 
-def check_parity(engine, folder, length=LONG, **options):
+def check_parity(engine, folder, length=LONG):
     """Every hidden state, and the likeliest tokens at each position."""
     prompt = tokens(length, 5)
     (update,) = run(engine, plain(prompt, 0, hidden=EVERY_LAYER, prompt_logprobs=20))
@@ -80,10 +85,10 @@ def check_exactness(engine):
     return expected
 
 
-@pytest.mark.parametrize(("name", "ranks", "context_ranks"), LAYOUTS)
-def test_parity_and_exactness(name, ranks, context_ranks):
-    folder = divisible(name, ranks, context_ranks)
-    engine = parallel(folder, ranks, context_ranks, dtype="float32", max_num_batched_tokens=257)
+@pytest.mark.parametrize(("name", "context_ranks"), LAYOUTS)
+def test_parity_and_exactness(name, context_ranks):
+    folder = divisible(name, 2, context_ranks)
+    engine = parallel(folder, 2, context_ranks, dtype="float32", max_num_batched_tokens=257)
     check_parity(engine, folder)
     check_exactness(engine)
 
@@ -95,8 +100,8 @@ def test_a_step_in_flight_with_any_block_size_and_preemption(device, name):
     expected = check_exactness(parallel(folder, 2, 2, device=device))
     small = {"cache_tokens": 704, "block_size": 64, "max_num_batched_tokens": 100}
     engine = parallel(folder, 2, 2, device=device, **small)
-    *updates, _ = run(engine, *requests()[:1], *requests()[1:], plain(tokens(60, 4), 100))
-    assert outputs(updates) == expected
+    _, *updates = run(engine, plain(tokens(60, 4), 20), *requests())
+    assert engine.counters().preemptions and outputs(updates) == expected
 
 
 @pytest.mark.parametrize("device", [INTERPRETER, CUDA])
@@ -145,6 +150,27 @@ def test_mxfp4_is_cut_between_its_blocks(tmp_path):
         for start in (new_engine, parallel)
     )
     assert torch.allclose(whole, cut, atol=1e-4) and not whole.equal(cut)
+
+
+@pytest.mark.parametrize(
+    ("name", "speculator", "device"),
+    [("deepseek", "off", "cpu"), ("deepseek", "eagle", "cpu"), ("granite", "off", "lagging")],
+)
+def test_another_engine_finds_every_ranks_part_on_disk(tmp_path, name, speculator, device):
+    from support.tiers import loads, through, tiered  # the GPU's tests have no storage libraries
+
+    first, second = (full([7] * 150 + [token] * 400, 4) for token in (8, 9))
+    longer, folder = full([*first.prompt, 5], 4), divisible(name, 2, 2)
+    settings = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "device": device}
+    settings |= speculating(name, speculator, 2) | {"disk_cache": str(tmp_path)}
+    uncached = new_engine(folder, **settings, enable_prefix_caching=False)
+    expected = outputs(run(uncached, second, longer))
+    with tiered(folder, **settings) as engine:
+        through(engine, first)
+    with tiered(folder, **settings) as engine:
+        updates = [*through(engine, second), *through(engine, longer)]
+    assert outputs(updates) == expected and all(loads(updates[name == "granite" :]))
+    assert hits(updates) == [0 if name == "granite" else 150, 550]  # no state was saved at 150
 
 
 def test_frames_are_read_from_every_rank_and_written_back():

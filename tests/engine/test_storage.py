@@ -4,20 +4,23 @@ import os
 import shutil
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from kvlens.engine import identity
+from kvlens.engine import build, identity
 from kvlens.engine.config import EngineConfig
+from kvlens.errors import ConfigError
 from kvlens.model.architectures import read_spec
 from kvlens.model.checkpoint import SafetensorsCheckpoint
 from kvlens.model.layout import Layout
 from kvlens.model.storage import Frames
-from support.checkpoints import tiny
+from support.checkpoints import edited, tiny
 from support.devices import OP_DEVICES, shared_ops
+from support.engines import new_engine
 
 
 @pytest.mark.parametrize("device", ["lagging", *OP_DEVICES])
@@ -65,3 +68,13 @@ def test_grammars_change_the_fingerprint_but_not_what_is_stored(tmp_path, monkey
     seen.append(both())
     monkeypatch.setattr(metadata, "distributions", lambda name: [SimpleNamespace(version="0")])
     assert [len(set(column)) for column in zip(*seen, both(), strict=True)] == [3, 1]
+
+
+def test_weights_that_are_replaced_while_they_load_are_refused(tmp_path, monkeypatch):
+    def swap(*_):
+        Path(shutil.copy(tiny("yarn") / "model.safetensors", tmp_path)).replace(weights)
+
+    weights = edited(tmp_path, "llama") / "model.safetensors"
+    monkeypatch.setattr(build, "compile_kernels", swap)
+    with pytest.raises(ConfigError, match="changed while it was loading"):
+        new_engine(weights.parent, host_cache_memory=1 << 20)

@@ -1,6 +1,7 @@
 """Follower processes that serve one engine after another, since each takes seconds to start."""
 
 import contextlib
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -74,10 +75,12 @@ def main():
     from support.devices import new_ops
 
     def own_ops(config, *place):
+        gc.collect()  # earlier models
         if config.device == "cuda" and os.getenv("TRITON_INTERPRET"):
             return new_ops("interpreter", config.dtype)
         return loading.new_ops(config, *place)
 
+    gc.freeze()
     while True:
         with contextlib.suppress(ConfigError):
             Follower(world, new_ops=own_ops).run()
