@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from kvlens.cache.adaptive import Adaptive
 from kvlens.cache.columns import State
 from kvlens.cache.hashing import block_hash
 from kvlens.cache.prefix_cache import PrefixCache
@@ -94,6 +95,8 @@ def _check_lru(cache: PrefixCache, blocks: set[Block], pages: set[Page]) -> Iter
     counts = len(blocks), frames, Counter(page.group for page in pages)
     if lru.entries.keys() != blocks | pages or (lru.blocks, lru.frames, lru.pages) != counts:
         yield "the eviction list differs from what nobody holds"
+    if isinstance(lru, Adaptive) and not lru.plan.adds_up():
+        yield "the eviction policy's counts do not add up"
     passed: set[Block | Page] = set()
     for entry in lru.entries:
         if isinstance(entry, Block) and not passed.issuperset(entry.children):

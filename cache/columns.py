@@ -2,6 +2,7 @@
 
 import time
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +30,26 @@ class Columns:
         # The same two events by a counter, so that no two blocks tie.
         self.created, self.last_used = np.zeros(blocks, np.int64), np.zeros(blocks, np.int64)
         self._ticks = 0
+        facts = self.namespace, self.parent, self.depth, self.length, self.created, self.last_used
+        # One cell is written in half the time through a memoryview.
+        self._cells: list[Any] = [c.data for c in (*facts, self.created_at, self.last_used_at)]
 
-    def create(self, page: int, namespace: int, parent: int, depth: int, length: int) -> None:
-        self._ticks += 1
-        self.namespace[page], self.parent[page] = namespace, parent
-        self.depth[page], self.length[page] = depth, length
-        self.created[page] = self.last_used[page] = self._ticks
-        self.created_at[page] = self.last_used_at[page] = time.time()
+    def create(self, pages: list[int], namespace: int, parent: int, depth: int, size: int) -> None:
+        """A chain of blocks of this size, of which the first has this parent and depth."""
+        spaces, parents, depths, lengths, created, used, created_at, used_at = self._cells
+        now, tick = time.time(), self._ticks
+        for page in pages:
+            tick += 1
+            spaces[page], parents[page], depths[page], lengths[page] = (
+                namespace,
+                parent,
+                depth,
+                size,
+            )
+            created[page] = used[page] = tick
+            created_at[page] = used_at[page] = now
+            parent, depth = page, depth + 1
+        self._ticks = tick
 
     def use(self, pages: list[int], hit: bool) -> None:
         """`pages` are a path from the root. The first counts as the last used, as in eviction."""

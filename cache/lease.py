@@ -22,6 +22,7 @@ class Lease:
     blocks: list[Block] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # of those blocks
     marks: set[int] = field(default_factory=set)  # lengths still to come that get a checkpoint
+    replaced: bytes | None = None  # the hash of a partial block that it made longer
     released: bool = False
 
     @property

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from kvlens.cache.geometry import Geometry
-from kvlens.cache.tree import Block, Frames, Page
+from kvlens.cache.tree import Frames, Page
 
 
 class Pool:
@@ -18,17 +18,21 @@ class Pool:
         self.block_frames = np.zeros((self.free_blocks, geometry.block_frames), np.int32)
         self.used_pages: Counter[str] = Counter()  # of windows and states, by group
 
-    def new_block(self) -> Block:
-        self.free_blocks -= 1
+    def new_blocks(self, count: int) -> list[int]:
+        """Their pages."""
+        self.free_blocks -= count
         assert self.free_blocks >= 0
-        page = self.blocks.item(self.free_blocks)
-        self.block_frames[page] = self._take(self._frames_per_block)
-        return Block(page)
+        pages = self.blocks[self.free_blocks : self.free_blocks + count][::-1]
+        frames = self._take(count * self._frames_per_block)
+        self.block_frames[pages] = frames.reshape(count, self._frames_per_block)[::-1]
+        listed: list[int] = pages.tolist()
+        return listed
 
-    def free_block(self, block: Block) -> None:
-        self.blocks[self.free_blocks] = block.page
-        self.free_blocks += 1
-        self._give_back(self.block_frames[block.page])
+    def free(self, pages: list[int]) -> None:
+        freed = self.blocks[self.free_blocks : self.free_blocks + len(pages)]
+        freed[:] = pages
+        self.free_blocks += len(pages)
+        self._give_back(self.block_frames.take(freed, 0).ravel())
 
     def new_page(self, group: str, frames: int) -> Page:
         self.used_pages[group] += 1

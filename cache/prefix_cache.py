@@ -103,14 +103,15 @@ class PrefixCache(Store):
         if source:
             # Let go first, so that a full pool can give the source's own room to its copy.
             old = self.pool.block_frames[source.page].copy()
-            self._let_go(lease, source)
-            self._hold(lease, len(lease.blocks) - 1, target := self._new_block())
-            new = self.pool.block_frames[target.page].copy()
-            self.shelf.copies.append(Copy(old, new, (source.page, target.page)))
+            self._let_go(lease, [source])
+            del lease.blocks[-1], lease.pages[-1]
+            self._hold_new(lease, 1)
+            new = self.pool.block_frames[target := lease.pages[-1]].copy()
+            self.shelf.copies.append(Copy(old, new, (source.page, target)))
             self.copied_blocks += 1
             lease.borrowed = False
-        while len(lease.blocks) < self.geometry.blocks_for(length):
-            self._hold(lease, len(lease.blocks), self._new_block())
+        if missing > copying:
+            self._hold_new(lease, missing - copying)
         self._make_room(0, frames)
         for hold in holds:
             hold.grow(reach)
@@ -157,8 +158,7 @@ class PrefixCache(Store):
         """
         start, lease.computed, lease.served = lease.computed, length, max(lease.served, length)
         while lease.publishes and lease.settled < lease.served // self.block_size:
-            self._publish(lease, tokens)
-            lease.settled += 1
+            lease.settled += self._publish(lease, tokens)
         if not lease.holds:
             return
         for checkpoint in self.checkpoints(lease, start, length):
@@ -194,9 +194,8 @@ class PrefixCache(Store):
                 return
             index, unsettled = lease.settled, lease.blocks[lease.settled :]
             del lease.blocks[index:], lease.pages[index:]
-            self._hold(lease, index, block)
-            for old in reversed(unsettled):
-                self._let_go(lease, old)
+            self._hold(lease, index, [block])
+            self._let_go(lease, reversed(unsettled))
             self._serve(lease, min(served, length))
             lease.computed = lease.computed if lease.holds else lease.served
 
@@ -237,19 +236,20 @@ class PrefixCache(Store):
         elif own_tail and lease.publishes:
             parent = lease.blocks[lease.settled - 1].hash if lease.settled else NO_PARENT
             tail = tokens[lease.settled * self.block_size : lease.served]
-            self.history.note(block_hash(lease.namespace, parent, tail), "partial_block")
+            self.history.note([block_hash(lease.namespace, parent, tail)], "partial_block")
 
-    def release(self, lease: Lease, tokens: Sequence[int]) -> None:
+    def release(self, lease: Lease, tokens: Sequence[int], generated: int | None = None) -> None:
+        """`generated` is the length of the reply, if `tokens` leaves it out."""
         self.publish_tail(lease, tokens)
         if lease.holds and lease.publishes and lease.computed:
             self._save(lease, tokens, lease.computed)
         self.leases.remove(lease)
         lease.released = True
         self._columns.use(lease.pages, hit=False)
+        self.lru.end(lease, generated)
         for hold in lease.holds:
             hold.release()
-        for block in reversed(lease.blocks):
-            self._let_go(lease, block)
+        self._let_go(lease, reversed(lease.blocks))
 
     def pin(self, name: str, namespace: Namespace, tokens: Sequence[int]) -> None:
         """Hold as much of these tokens as is cached, until `unpin`."""
@@ -282,11 +282,13 @@ class PrefixCache(Store):
             tokens = sum(len(block.tokens) for block in blocks)
             self.events.note("cleared", start.namespace, [top] if top else [], tokens)
             count, parent = count + len(blocks), start.parent
-            for block in reversed(blocks):
-                self.history.note(block.hash, "cleared")
-                self._remove(block)
+            self.history.note(hashes := [block.hash for block in blocks], "cleared")
+            self.lru.forget(hashes)
+            self._remove(blocks[::-1])
             if parent is not None:
                 self.shelf.remove_orphans(parent)
+        if namespace is None and top is None:
+            self.lru.restart()
         return count
 
     def _resumable(self, path: list[Block], tokens: Sequence[int], bound: int) -> int:
@@ -308,9 +310,9 @@ class PrefixCache(Store):
         holds = tuple(new_hold(group, self.shelf, self.block_size) for group in groups)
         lease = Lease(namespace, publishes, holds, pinned)
         self.leases.add(lease)
-        for index, block in enumerate(match.path):
-            self._hold(lease, index, block)
+        self._hold(lease, 0, match.path)
         self._serve(lease, match.served)
+        self.lru.begin(lease, len(tokens))
         self._resume_at(lease, tokens, match.resumable)
         return lease
 
@@ -349,35 +351,41 @@ class PrefixCache(Store):
 
         return place
 
-    def _publish(self, lease: Lease, sequence: Sequence[int]) -> None:
-        """Put the first unsettled block in the tree, unless its tokens are there already."""
-        index, block = lease.settled, lease.blocks[lease.settled]
-        start = index * self.block_size
-        tokens: Tokens = tuple(sequence[start : min(start + self.block_size, lease.served)])
+    def _publish(self, lease: Lease, sequence: Sequence[int]) -> int:
+        """Put the first unsettled block in the tree, unless its tokens are there already.
+
+        Full blocks that follow a new one go in with it. Returns how many were dealt with.
+        """
+        index, block, size = lease.settled, lease.blocks[lease.settled], self.block_size
+        start = index * size
+        tokens: Tokens = tuple(sequence[start : min(start + size, lease.served)])
         if block.parent is not None:  # published before
             if block.tokens == tokens:
-                return
+                return 1
             self.events.note("replaced", lease.namespace, [block])
-            self.tree.detach(block)
+            self.tree.detach([block], prune=False)
         parent = lease.blocks[index - 1] if index else self.tree.root(lease.namespace)
-        rival, shared = parent.closest_child(tokens)
+        rival, shared = parent.closest_child(tokens) if parent.children else (None, 0)
         if rival is not None and shared == len(tokens):
             self._move_pins(block, rival)
-            if shared == self.block_size:  # equal tokens have equal bits, so either block will do
-                self._hold(lease, index, rival)
-                self._let_go(lease, block)
-            return
-        self.tree.attach(parent, block, tokens)
-        self.events.note("stored", lease.namespace, [block])
+            if shared == size:  # equal tokens have equal bits, so either block will do
+                self._hold(lease, index, [rival])
+                self._let_go(lease, [block])
+            return 1
+        chain = lease.blocks[index : max(lease.served // size, index + 1)]
+        self.tree.attach(parent, chain, sequence[start : start + len(chain) * len(tokens)])
+        self.events.note("stored", lease.namespace, chain)
         if rival is not None and shared == len(rival.tokens):  # a shorter copy of this block
             self._columns.hits[block.page] += self._columns.hits[rival.page]
             self._move_pins(rival, block)
             self.events.note("replaced", lease.namespace, [rival])
-            self._remove(rival)
+            self._remove([rival])
+            lease.replaced = rival.hash
+        return len(chain)
 
     def _move_pins(self, block: Block, heir: Block) -> None:
         """A pin's last block is leaving the tree, and `heir` starts with its tokens."""
         for lease in self.pins.values() if block.pins else ():
             if lease.blocks[-1] is block:
-                self._hold(lease, block.depth, heir)
-                self._let_go(lease, block)
+                self._hold(lease, block.depth, [heir])
+                self._let_go(lease, [block])

@@ -31,7 +31,7 @@ class Shelf:
 
     def hold(self, page: Page) -> Page:
         page.ref_count += 1
-        self._lru.discard(page)
+        self._lru.discard_page(page)
         return page
 
     def let_go(self, page: Page) -> None:
@@ -39,7 +39,7 @@ class Shelf:
         if page.ref_count == 0 and page.parent is None:
             self._pool.free_page(page)
         elif page.ref_count == 0:
-            self._lru.add(page)
+            self._lru.add_page(page)
 
     def save(self, page: Page, parent: Block, tokens: Tokens) -> None:
         """`page` must be held."""
@@ -54,7 +54,7 @@ class Shelf:
             del page.parent.saved[page.group]
         page.parent = None
         if page.ref_count == 0:
-            self._lru.discard(page)
+            self._lru.discard_page(page)
             self._pool.free_page(page)
 
     def remove_orphans(self, parent: Block) -> None:

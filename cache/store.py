@@ -1,5 +1,11 @@
-"""The life of a block: taken from the pool, held, let go, evicted."""
+"""The life of a block: taken from the pool, held, let go, evicted.
 
+Methods take many blocks at once, since a call costs more than all that is done for one block.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from kvlens.cache.adaptive import Adaptive
 from kvlens.cache.columns import State
 from kvlens.cache.events import Events
 from kvlens.cache.eviction import Eviction, History, Lru
@@ -9,7 +15,8 @@ from kvlens.cache.pool import Pool
 from kvlens.cache.shelf import Shelf
 from kvlens.cache.tree import Block, Page, Tree
 
-HISTORY_POOLS = 4  # evicted hashes are remembered for this many pools' worth of blocks
+# Evicted hashes are remembered for this many pools' worth of blocks, or this many blocks.
+HISTORY_POOLS, LEAST_HISTORY = 4, 1 << 14
 FREE, CACHED, IN_USE, PINNED = map(int, State)  # NumPy is slower to store an enum
 
 
@@ -17,11 +24,12 @@ class Store:
     """What `PrefixCache` is built on. It knows nothing of tokens or of what may be reused."""
 
     def __init__(self, geometry: Geometry, eviction: Eviction) -> None:
-        self.eviction = eviction
         self.geometry, self.tree = geometry, Tree(geometry.block_size, geometry.total_blocks)
-        self.pool, self.lru, self.events = Pool(geometry), Lru(geometry.block_frames), Events()
+        self.pool, self.events = Pool(geometry), Events()
+        adaptive = eviction == "adaptive"
+        self.lru = Adaptive(geometry, self.tree) if adaptive else Lru(geometry.block_frames)
         self.shelf, self._columns = Shelf(self.pool, self.lru), self.tree.columns
-        self.history = History(HISTORY_POOLS * geometry.total_blocks + 1024)
+        self.history = History(max(HISTORY_POOLS * geometry.total_blocks, LEAST_HISTORY))
         self.evicted_blocks = 0
 
     @property
@@ -29,53 +37,73 @@ class Store:
         """The blocks and the frames that are free or can be evicted."""
         return self.pool.free_blocks + self.lru.blocks, self.pool.free_frames + self.lru.frames
 
-    def _hold(self, lease: Lease, index: int, block: Block) -> None:
-        block.ref_count += 1
-        block.pins += lease.pinned
-        self._columns.state[block.page] = PINNED if block.pins else IN_USE
-        self.lru.discard(block)
-        lease.blocks[index : index + 1], lease.pages[index : index + 1] = [block], [block.page]
+    def _hold(self, lease: Lease, index: int, blocks: Sequence[Block]) -> None:
+        """Put blocks that are in use or cached in the lease, from `index` on."""
+        self.lru.remove([block for block in blocks if not block.ref_count])
+        state, pinned = self._columns.state.data, lease.pinned
+        for block in blocks:
+            block.ref_count += 1
+            block.pins += pinned
+            state[block.page] = PINNED if block.pins else IN_USE
+        places = slice(index, index + len(blocks))
+        lease.blocks[places], lease.pages[places] = blocks, [block.page for block in blocks]
 
-    def _let_go(self, lease: Lease, block: Block) -> None:
-        block.ref_count -= 1
-        block.pins -= lease.pinned
-        held = PINNED if block.pins else IN_USE
-        self._columns.state[block.page] = held if block.ref_count else CACHED
-        if block.ref_count == 0 and block.parent is None:
-            self._free(block)
-        elif block.ref_count == 0:
-            self.lru.add(block)
+    def _hold_new(self, lease: Lease, count: int) -> None:
+        """Add blank blocks to the lease. They must fit."""
+        self._make_room(count, count * self.geometry.block_frames)
+        pages, state = self.pool.new_blocks(count), self._columns.state.data
+        for page in pages:
+            state[page] = IN_USE
+        lease.blocks += [Block(page, ref_count=1) for page in pages]
+        lease.pages += pages
 
-    def _remove(self, block: Block) -> None:
-        parent = block.parent
-        self.tree.detach(block)
-        if parent is not None and not parent.children:
+    def _let_go(self, lease: Lease, blocks: Iterable[Block]) -> None:
+        """Each must come before its parent."""
+        state, pinned = self._columns.state.data, lease.pinned
+        cached, unwanted = [], []
+        for block in blocks:
+            block.ref_count -= 1
+            block.pins -= pinned
+            if block.ref_count:
+                state[block.page] = PINNED if block.pins else IN_USE
+            elif block.parent is None:
+                unwanted.append(block)
+            else:
+                state[block.page] = CACHED
+                cached.append(block)
+        self.lru.add(cached)
+        if unwanted:
+            self._free(unwanted)
+
+    def _remove(self, blocks: Sequence[Block]) -> None:
+        """Take them out of the tree. Each must come after all its children."""
+        for parent in self.tree.detach(blocks):
             self.shelf.remove_orphans(parent)
-            self.tree.prune(parent)
-        if block.ref_count == 0:
-            self.lru.discard(block)
-            self._free(block)
+        unheld = [block for block in blocks if not block.ref_count]
+        self.lru.remove(unheld)
+        self._free(unheld)
 
-    def _free(self, block: Block) -> None:
-        self.pool.free_block(block)
-        self._columns.state[block.page], self._columns.hits[block.page] = FREE, 0
+    def _free(self, blocks: Sequence[Block]) -> None:
+        pages = [block.page for block in blocks]
+        self.pool.free(pages)
+        state, hits = self._columns.state.data, self._columns.hits.data
+        for page in pages:
+            state[page], hits[page] = FREE, 0
 
     def _fits(self, blocks: int, frames: int) -> bool:
         """`frames` are wanted besides those of the blocks."""
         most_blocks, most_frames = self.available
         return blocks <= most_blocks and frames + blocks * self.geometry.block_frames <= most_frames
 
-    def _new_block(self) -> Block:
-        self._make_room(1, self.geometry.block_frames)
-        return self.pool.new_block()
-
     def _make_room(self, blocks: int, frames: int) -> None:
-        while self.pool.free_blocks < blocks or self.pool.free_frames < frames:
-            victim = self.lru.victim()
-            if isinstance(victim, Page):
-                self.shelf.remove(victim)
+        pool, block_frames = self.pool, self.geometry.block_frames
+        while pool.free_blocks < blocks or pool.free_frames < frames:
+            for_frames = (frames - pool.free_frames) // block_frames if block_frames else 0
+            victims = self.lru.victims(max(blocks - pool.free_blocks, for_frames, 1))
+            if isinstance(victims, Page):
+                self.shelf.remove(victims)
                 continue
-            self.history.note(victim.hash, "evicted")
-            self.events.note("evicted", victim.namespace, [victim])
-            self._remove(victim)
-            self.evicted_blocks += 1
+            self.history.note([block.hash for block in victims], "evicted")
+            self.events.note("evicted", victims[0].namespace, victims)
+            self._remove(victims)
+            self.evicted_blocks += len(victims)

@@ -1,10 +1,10 @@
 """A bounded memory of recent sequences, cached or not: a radix tree of tokens for each namespace.
 
 Each run of tokens belongs to the latest *visit* that went through it, so a visit keeps a suffix of
-its sequence. That is the order of a least-recently-used cache of any size: what a visit keeps lies
-just below what all later visits keep.
+its sequence, and the oldest visit's is a leaf.
 """
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -54,7 +54,6 @@ class Visit:
     number: int
     namespace: Namespace
     prompt_length: int  # the rest was generated
-    keeps_from: int = 0
     leaf: Node = field(init=False)
 
 
@@ -63,12 +62,12 @@ class Space(NamedTuple):
     anchors: dict[int, Node]  # the latest node that holds each
 
 
-class Stretch(NamedTuple):
-    """Part of a prompt. An LRU cache has its first block if it holds more than `depth` blocks."""
+class Known(NamedTuple):
+    """How much of a prompt was seen before."""
 
-    start: int
-    end: int
-    depth: int
+    length: int
+    forks: list[int]  # the lengths after which known sequences part from it; the last is `length`
+    block: TokenArray  # if it ends inside a block: that block, as it was last seen
 
 
 class Trail:
@@ -76,20 +75,17 @@ class Trail:
         self.max_tokens, self.tokens, self._block_size = max_tokens, 0, block_size
         self.spaces: dict[Namespace, Space] = {}
         self._visits: deque[Visit] = deque()
-        self._kept_blocks = np.zeros(2 * MAX_VISITS, np.int64)  # by visit, from number `_first`
-        self._first = self._next = 0
+        self._numbers = itertools.count()
 
     def add(self, namespace: Namespace, tokens: TokenArray, prompt_length: int) -> Node:
         """Note a visit, and return the node that ends its sequence."""
-        visit = self._new_visit(namespace, prompt_length)
+        self._visits.append(visit := Visit(next(self._numbers), namespace, prompt_length))
         if namespace not in self.spaces:
             self.spaces[namespace] = Space(Node(None, 0, NO_TOKENS, visit), {})
         space = self.spaces[namespace]
         leaf = space.root
         for node, end in self._walk(namespace, tokens):
             leaf = self._split(space, node, end)
-            leaf.visit.keeps_from = end
-            self._recount(leaf.visit)
             leaf.visit = visit
             self._absorb_parent(space, leaf)
         if leaf.end < len(tokens):
@@ -101,23 +97,17 @@ class Trail:
             space.anchors.update(dict.fromkeys(anchors.tolist(), child))
             self.tokens += len(child.tokens)
         visit.leaf, leaf.last_ender = leaf, visit.number
-        self._recount(visit)
         while self.tokens > self.max_tokens or len(self._visits) > MAX_VISITS:
             self._expire(self._visits.popleft())
         return leaf
 
-    def stretches(self, namespace: Namespace, tokens: TokenArray) -> list[Stretch]:
-        """The prompt's longest known prefix, in pieces that lie ever deeper."""
-        found, newer, above = [], self._next, 0
-        for node, end in self._walk(namespace, tokens):
-            visit = node.visit
-            above += int(
-                self._kept_blocks[visit.number + 1 - self._first : newer - self._first].sum()
-            )
-            newer = visit.number + 1
-            within = node.start // self._block_size - visit.keeps_from // self._block_size
-            found.append(Stretch(node.start, end, above + within))
-        return found
+    def known(self, namespace: Namespace, tokens: TokenArray) -> Known:
+        walk = list(self._walk(namespace, tokens))
+        length, block = walk[-1][1] if walk else 0, NO_TOKENS
+        if inside := length % self._block_size:
+            block = walk[-1][0].visit.leaf.read(length - inside, length - inside + self._block_size)
+        forks = [end for node, end in walk[:-1] if len(node.children) > 1]
+        return Known(length, [*forks, length], block)
 
     def similar(self, namespace: Namespace, tokens: TokenArray, position: int) -> list[Visit]:
         """Visits that have much of what follows `position`, and the one with the longest prefix."""
@@ -188,19 +178,6 @@ class Trail:
             space.anchors.update(dict.fromkeys(upper.anchors.tolist(), node))
             upper.detach()
 
-    def _new_visit(self, namespace: Namespace, prompt_length: int) -> Visit:
-        if self._next - self._first == len(self._kept_blocks):
-            self._kept_blocks = np.roll(self._kept_blocks, MAX_VISITS)
-            self._first += MAX_VISITS
-        self._visits.append(Visit(self._next, namespace, prompt_length))
-        self._next += 1
-        return self._visits[-1]
-
-    def _recount(self, visit: Visit) -> None:
-        size, end = self._block_size, visit.leaf.end
-        blocks = -(-end // size) - visit.keeps_from // size if end > visit.keeps_from else 0
-        self._kept_blocks[visit.number - self._first] = blocks
-
     def _expire(self, visit: Visit) -> None:
         while visit.leaf.visit is visit and visit.leaf.parent is not None:
             self._remove(visit.leaf)
@@ -217,6 +194,5 @@ class Trail:
         self.tokens -= len(node.tokens)
         node.detach()
         visit.leaf = parent
-        self._recount(visit)
         if not space.root.children:
             del self.spaces[visit.namespace]

@@ -113,13 +113,17 @@ class Tree:
     ) -> tuple[list[Block], int]:
         """The blocks that hold it, of which the last may match only in part, and its length."""
         path: list[Block] = []
-        block, length = self.roots.get(namespace), 0
+        block, length, size = self.roots.get(namespace), 0, self.block_size
         while block is not None and length < len(tokens):
-            block, shared = block.closest_child(tuple(tokens[length : length + self.block_size]))
+            part, children = tuple(tokens[length : length + size]), block.children
+            if len(children) == 1 and children[0].tokens == part:  # most blocks, and much quicker
+                block, shared = children[0], len(part)
+            else:
+                block, shared = closest(children, part)
             if block is not None:
                 path.append(block)
             length += shared
-            if shared < self.block_size:
+            if shared < size:
                 break
         return path, length
 
@@ -130,28 +134,43 @@ class Tree:
             self._numbers[namespace] = next(self._unused_numbers)
         return self.roots[namespace]
 
-    def attach(self, parent: Block, block: Block, tokens: Tokens) -> None:
-        block.namespace = namespace = parent.namespace
-        block.parent, block.depth, block.tokens = parent, parent.depth + 1, tokens
-        block.hash = block_hash(namespace, parent.hash, tokens)
-        insort(parent.children, block, key=by_tokens)
-        self.by_hash[block.hash] = self.by_page[block.page] = block
-        number = self._numbers[namespace]
-        self.columns.create(block.page, number, parent.page, block.depth, len(tokens))
-        self._count(block, 1)
+    def attach(self, parent: Block, blocks: Sequence[Block], tokens: Sequence[int]) -> None:
+        """Hang a chain under `parent`, and deal out the tokens. Its blocks are of one length."""
+        namespace, size, first = parent.namespace, len(tokens) // len(blocks), blocks[0]
+        pages, number = [block.page for block in blocks], self._numbers[namespace]
+        self.columns.create(pages, number, parent.page, parent.depth + 1, size)
+        by_hash, by_page, top = self.by_hash, self.by_page, parent
+        for block, part in zip(blocks, zip(*[iter(tokens)] * size, strict=True), strict=True):
+            block.namespace, block.parent, block.depth = namespace, parent, parent.depth + 1
+            block.tokens, block.hash = part, block_hash(namespace, parent.hash, part)
+            by_hash[block.hash] = by_page[block.page] = block
+            if parent is not top:
+                parent.children.append(block)
+            parent = block
+        insort(top.children, first, key=by_tokens)
+        self._count(namespace, len(blocks), len(tokens))
 
-    def detach(self, block: Block) -> None:
-        parent = block.parent
-        assert parent is not None and not block.children
-        del parent.children[index_of(parent.children, block.tokens)]
-        del self.by_hash[block.hash], self.by_page[block.page]
-        block.parent, self.columns.namespace[block.page] = None, NO_NAMESPACE
-        self._count(block, -1)
+    def detach(self, blocks: Sequence[Block], prune: bool = True) -> list[Block]:
+        """They are of one namespace, and each comes after its children.
 
-    def prune(self, parent: Block) -> None:
-        """It has lost its last child."""
-        if parent.depth < 0:
-            del self.roots[parent.namespace], self._numbers[parent.namespace]
+        Returns the parents that are left with saved pages and no child.
+        """
+        by_hash, by_page, numbers = self.by_hash, self.by_page, self.columns.namespace.data
+        namespace, tokens, bereft = blocks[0].namespace, 0, []
+        for block in blocks:
+            parent = block.parent
+            assert parent is not None and not block.children
+            siblings = parent.children
+            del siblings[index_of(siblings, block.tokens) if len(siblings) > 1 else 0]
+            del by_hash[block.hash], by_page[block.page]
+            block.parent, numbers[block.page] = None, NO_NAMESPACE
+            tokens += len(block.tokens)
+            if parent.saved and not siblings:
+                bereft.append(parent)
+            if parent.depth < 0 and not siblings and prune:
+                del self.roots[namespace], self._numbers[namespace]
+        self._count(namespace, -len(blocks), -tokens)
+        return bereft
 
     def find(self, namespace: Namespace, digest: bytes) -> Block | None:
         block = self.by_hash.get(digest)
@@ -162,7 +181,7 @@ class Tree:
         own: NDArray[np.bool_] = self.columns.namespace == self._numbers.get(namespace, -1)
         return own
 
-    def _count(self, block: Block, change: int) -> None:
-        totals = self.tenant_totals.setdefault(block.namespace.tenant, [0, 0])
-        totals[0] += change
-        totals[1] += change * len(block.tokens)
+    def _count(self, namespace: Namespace, blocks: int, tokens: int) -> None:
+        totals = self.tenant_totals.setdefault(namespace.tenant, [0, 0])
+        totals[0] += blocks
+        totals[1] += tokens

@@ -13,10 +13,10 @@ from kvlens.app.insight.series import Label, Timeline
 from kvlens.app.insight.totals import Ledger, MissCount
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.cache.alignment import TokenArray
-from kvlens.cache.capacity import SCALES, Capacity
+from kvlens.cache.capacity import SCALES, Capacity, Prompt
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.misses import Miss
-from kvlens.cache.trail import NO_TOKENS, Stretch, Trail
+from kvlens.cache.trail import NO_TOKENS, Trail
 from kvlens.engine.config import EngineConfig, EngineInfo
 from kvlens.engine.request import Prefill, Request, Update
 
@@ -29,8 +29,9 @@ class Traffic:
         self.history, self.ledger, self.timeline = History(), Ledger(), Timeline()
         largest = int(info.total_blocks * size * max(SCALES))
         self.trail = Trail(min(max(2 * largest, TRAIL_TOKENS[0]), TRAIL_TOKENS[1]), size)
-        unit = 1 if config.partial_reuse else size
-        self.capacity = Capacity(info.total_blocks, size, info.block_bytes, unit)
+        self.capacity = Capacity(
+            info.total_blocks, size, info.block_bytes, config.partial_reuse, config.eviction
+        )
 
     def explain(
         self,
@@ -49,6 +50,10 @@ class Traffic:
         """Text that is deleted from the cache leaves the history too. The counts stay."""
         for space in [namespace] if namespace else list(self.trail.spaces):
             self.trail.forget(space, prefix)
+        if namespace:
+            self.capacity.note_clear()
+        else:
+            self.capacity.restart()
         self.history.forget_quotes(lambda space: namespace in (None, space))
 
 
@@ -68,6 +73,7 @@ class Tracker:
         self._arrived_at, choices = arrived_at, len(requests) // len(record.prompts)
         self._unfinished = {r.id: (index // choices, r) for index, r in enumerate(requests)}
         self._replies: dict[int, list[int]] = {request.id: [] for request in requests}
+        self._started: dict[int, tuple[TokenArray, Prompt]] = {}  # by the id of a first choice
         self._counted = 0, 0, 0  # requests, queried tokens, hit tokens
         traffic.history.add(record)
 
@@ -133,10 +139,13 @@ class Tracker:
                 count = totals.misses.setdefault(miss.reason, MissCount())
                 count.prompts += 1
                 count.tokens_lost += miss.recoverable_tokens
-        stretches = traffic.trail.stretches(record.namespace, tokens)
-        if miss is not None and miss.reason in ("disabled", "layer_not_cached"):
-            stretches = [Stretch(0, miss.position, 0)]  # no size of cache would have helped
-        traffic.capacity.note(len(tokens), prefill.resident_tokens, stretches)
+        hopeless = miss is not None and miss.reason in ("disabled", "layer_not_cached")
+        usable = miss.position if miss and hopeless else len(tokens)
+        known = traffic.trail.known(record.namespace, tokens)
+        self._started[request.id] = (
+            tokens,
+            Prompt(len(tokens), prefill.resident_tokens, known, usable),
+        )
         if request.cache_write:
             prompt.leaf = traffic.trail.add(record.namespace, tokens, len(tokens))
         elif miss is not None:
@@ -146,6 +155,10 @@ class Tracker:
         # As in the cache, the last token is left out unless its hidden state was computed.
         reply = self._replies.pop(request.id)[: None if request.hidden else -1]
         prompt = self._record.prompts[index]
+        if request.id in self._started:
+            tokens, start = self._started.pop(request.id)
+            tokens = np.concatenate([tokens, np.array(reply, np.int32)])
+            self._traffic.capacity.note(request.namespace, tokens, start, request.cache_write)
         if reply and prompt.leaf is not None and prompt.leaf.parent is not None:
             tokens = np.concatenate([prompt.leaf.read(0, prompt.tokens), np.array(reply, np.int32)])
             leaf = self._traffic.trail.add(request.namespace, tokens, prompt.tokens)

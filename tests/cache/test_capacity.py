@@ -6,13 +6,21 @@ import numpy as np
 import pytest
 
 from kvlens.cache import trail as trail_module
-from kvlens.cache.capacity import SCALES, Capacity
+from kvlens.cache.capacity import SCALES, Capacity, Prompt
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.trail import Trail
 from kvlens.cache.tree import common_length
 from support.traffic import compute, new_cache
 
 SPACES = Namespace(), Namespace("t"), Namespace(salt="s")
+
+
+def note(capacity, trail, space, prompt, reply=()):
+    """As the server does."""
+    start = Prompt(len(prompt), 0, trail.known(space, np.array(prompt)), len(prompt))
+    for tokens in (prompt, [*prompt, *reply[:-1]]):
+        trail.add(space, np.array(tokens), len(prompt))
+    capacity.note(space, np.array(tokens), start, writes=True)
 
 
 def traffic(chance, count, size):
@@ -34,21 +42,28 @@ def traffic(chance, count, size):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "block_size", "partial", "size"),
-    [(600, 16, True, 10), (150, 16, True, 2), (200, 64, True, 10), (600, 16, False, 10)],
+    ("policy", "blocks", "block_size", "partial", "size"),
+    [
+        ("adaptive", 600, 16, True, 10),
+        ("adaptive", 150, 16, True, 2),
+        ("adaptive", 200, 64, True, 10),
+        ("adaptive", 600, 16, False, 10),
+        ("lru", 150, 16, True, 2),
+        ("lru", 600, 16, False, 10),
+    ],
 )
-def test_the_curve_is_within_two_points_of_a_replay(blocks, block_size, partial, size):
+def test_the_curve_is_within_two_points_of_a_replay(policy, blocks, block_size, partial, size):
     sizes = [int(blocks * scale) for scale in SCALES] + [1 << 15]
-    caches, hits = [new_cache(count, block_size, partial) for count in sizes], np.zeros(len(sizes))
-    trail, queried = Trail(1 << 21, block_size), 0
-    capacity = Capacity(blocks, block_size, 1, 1 if partial else block_size)
+    caches = [new_cache(count, block_size, partial, policy) for count in sizes]
+    trail, hits, queried = Trail(1 << 21, block_size), np.zeros(len(sizes)), 0
+    capacity = Capacity(blocks, block_size, 1, partial, policy)
     for space, prompt, reply in traffic(random.Random(blocks), 700, size):
         hits += [compute(cache, prompt, reply, space) for cache in caches]
         queried += len(prompt)
-        capacity.note(len(prompt), 0, trail.stretches(space, np.array(prompt)))
-        for tokens in (prompt, prompt + reply[:-1]):
-            trail.add(space, np.array(tokens), len(prompt))
-    rates = [point.hit_rate for point in capacity.curve(0).data]
+        note(capacity, trail, space, prompt, reply)
+    curve = capacity.curve()
+    rates = [point.hit_rate for point in curve.data]
+    assert curve.policy == policy
     assert rates == pytest.approx(hits / queried, abs=0.02)
     assert rates[-1] == hits[-1] / queried > rates[0] + 0.3
 
@@ -62,9 +77,7 @@ def test_the_trail_remembers_the_latest_sequences_within_its_bounds(seed, monkey
         base = chance.choice([tokens for _, tokens, _ in recent] or [[]])
         tokens = base[: chance.randrange(80)] + chance.choices(range(3), k=chance.randint(1, 70))
         known = [common_length(old, tokens) for owner, old, _ in recent if owner == space]
-        found = trail.stretches(space, np.array(tokens))
-        assert (found[-1].end if found else 0) >= max(known, default=0)
-        assert [s.depth for s in found] == sorted(s.depth for s in found)
+        assert trail.known(space, np.array(tokens)).length >= max(known, default=0)
         recent = [*recent[-3:], (space, tokens, trail.add(space, np.array(tokens), 0))]
         if chance.random() < 0.1:
             prefix = tokens[: chance.randrange(len(tokens))]
@@ -88,6 +101,6 @@ def test_a_popular_prefix_does_not_crumble(monkeypatch):
     for cut in range(1, 300):
         trail.add(SPACES[0], np.array(prefix[:cut] + [999] * (cut % 2)), 0)
         leaf = trail.add(SPACES[0], np.array(prefix), 0)
-    assert len(trail.stretches(SPACES[0], np.array(prefix))) <= 4
+    assert len(list(trail._walk(SPACES[0], np.array(prefix)))) <= 4
     assert leaf.read().tolist() == prefix
     assert trail.similar(SPACES[0], np.array([7, *prefix[:40]]), 0) == [leaf.visit]

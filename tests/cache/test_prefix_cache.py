@@ -218,7 +218,7 @@ def test_listing_pages_through_a_branching_tree():
     [
         (lambda cache, block: setattr(block, "ref_count", 1), "reference count"),
         (lambda cache, block: setattr(block, "tokens", (9,) * 16), "hash"),
-        (lambda cache, block: cache.pool.free_block(block), "two owners"),
+        (lambda cache, block: cache.pool.free([block.page]), "two owners"),
         (lambda cache, block: cache.lru.entries.move_to_end(block, last=False), "before its child"),
         (lambda cache, block: cache.pool.new_page("window", 1), "frame is lost"),
     ],

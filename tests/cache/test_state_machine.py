@@ -27,6 +27,7 @@ from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import StateGroup, TokenGroup, WindowGroup
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.lease import Lease
+from kvlens.cache.plan import FIRST_VISITS
 from kvlens.cache.prefix_cache import PrefixCache, Reuse
 from kvlens.cache.tree import Page, common_length
 
@@ -56,11 +57,18 @@ class Machine(RuleBasedStateMachine):
         reuse=st.sampled_from([Reuse.TOKENS] * 4 + list(Reuse)),
         full=st.booleans(),
         others=st.lists(st.sampled_from(CHECKPOINTED), max_size=3, unique=True),
+        eviction=st.sampled_from(["lru", "adaptive", "unguarded"]),
     )
-    def start(self, blocks, spare_frames, reuse, full, others):
+    def start(self, blocks, spare_frames, reuse, full, others, eviction):
         groups = *[KV] * full, HIDDEN, *others
         self.others, frames = others, blocks * KV.frames + spare_frames
-        self.cache = PrefixCache(Geometry(SIZE, groups, blocks, frames, STEP), reuse)
+        geometry = Geometry(SIZE, groups, blocks, frames, STEP)
+        self.cache = PrefixCache(geometry, reuse, "lru" if eviction == "lru" else "adaptive")
+        if eviction == "unguarded":  # so short a history would seldom lead it far from LRU's order
+            self.cache.lru.plan.guard.room = lambda now: 99
+            self.cache.lru.runs.now = FIRST_VISITS
+            forecast = self.cache.lru.runs.forecast
+            forecast.worth = forecast.worths = lambda spells, now: (spells + now) * 37 % 11
         self.memory = {}  # (frame, or ("block", page); offset or None): (namespace, prefix)
         self.running, self.prompts = [], [[]]
         self.expected = set()  # (namespace, prefix) published since anything was last dropped
@@ -343,9 +351,8 @@ def test_hits_on_long_texts_with_holes_agree_with_brute_force(seed):
     """The state machine's texts are short, and it seldom has many checkpoints at once."""
     rng, machine = random.Random(seed), Machine()
     others = rng.sample(CHECKPOINTED, rng.randint(1, 3))
-    machine.start(
-        rng.randint(25, 60), rng.randint(40, 150), Reuse.TOKENS, rng.random() < 0.7, others
-    )
+    pool, eviction = (rng.randint(25, 60), rng.randint(40, 150)), ("lru", "unguarded")[seed % 2]
+    machine.start(*pool, Reuse.TOKENS, rng.random() < 0.7, others, eviction)
     texts, lengths = [[0]], Counter()
     for _ in range(40):
         text = rng.choice(texts)[: rng.randint(1, 60)] + rng.choices(range(3), k=rng.randint(1, 25))
@@ -362,6 +369,36 @@ def test_hits_on_long_texts_with_holes_agree_with_brute_force(seed):
     assert lengths[True] and lengths[False]
     machine.audit_is_clean()
     machine.pages_hold_their_prefixes()
+
+
+@pytest.mark.parametrize("eviction", ["lru", "adaptive", "unguarded"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_full_cache_stays_sound_under_each_policy(seed, eviction):
+    """The state machine's runs are short, and seldom evict."""
+    rng, machine = random.Random(seed), Machine()
+    others = rng.sample(CHECKPOINTED, seed % 3)
+    machine.start(20, rng.randint(20, 60), Reuse.TOKENS, rng.random() < 0.8, others, eviction)
+    cache, spaces = machine.cache, [Namespace(), Namespace(), Namespace(salt="s")]
+    for _ in range(600):
+        pick, other, chance = rng.randrange(999), rng.randrange(999), rng.random()
+        more = rng.choices(range(3), k=rng.randint(0, 9))
+        if not machine.running or (chance < 0.15 and len(machine.running) < 3):
+            machine.acquire(rng.choice(spaces), pick, other, more, rng.randrange(8), other)
+        elif chance < 0.75:
+            machine.step(pick, more, STEP, other % 2, other)
+        elif chance < 0.93:
+            machine.release(pick)
+        elif chance < 0.96:
+            machine.follow(pick, other)
+        elif chance < 0.98:
+            machine.pin_or_unpin("a", rng.choice(spaces), pick, other % 12)
+        elif cache.tree.by_hash:
+            machine.clear_a_part(pick, whole=False)
+        assert audit(cache) == []
+        machine.pinned_prefixes_stay()
+        machine.events_tell_what_is_cached()
+    machine.pages_hold_their_prefixes()
+    assert cache.evicted_blocks >= 10
 
 
 def test_a_lost_copy_is_caught(monkeypatch):

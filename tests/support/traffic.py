@@ -16,9 +16,9 @@ from kvlens.engine.request import Prefill, Request, Stops, Update
 PUBLIC = Namespace()
 
 
-def new_cache(blocks, block_size=16, partial_reuse=True):
+def new_cache(blocks, block_size=16, partial_reuse=True, eviction="adaptive"):
     reuse = Reuse.TOKENS if partial_reuse else Reuse.WHOLE_BLOCKS
-    return PrefixCache(Geometry(block_size, (TokenGroup("kv", 1),), blocks), reuse)
+    return PrefixCache(Geometry(block_size, (TokenGroup("kv", 1),), blocks), reuse, eviction)
 
 
 def compute(cache, prompt, reply=(), namespace=PUBLIC):
