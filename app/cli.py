@@ -11,6 +11,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 import kvlens
 from kvlens.app.client.commands import cache
 from kvlens.app.launch import bind, follow, launch
+from kvlens.app.replay.command import replay
 from kvlens.app.settings import Settings
 from kvlens.app.tenants import Keys
 from kvlens.engine.config import MAX_DRAFT_TOKENS, SPECULATORS, EngineConfig
@@ -55,6 +56,7 @@ def main() -> None:
 
 
 main.add_command(cache)
+main.add_command(replay)
 
 
 @main.command(epilog="Each flag is also a variable: --api-key is KVLENS_API_KEY.")
