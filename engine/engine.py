@@ -128,7 +128,7 @@ class Engine:
             held_fraction=1 - min(map(operator.truediv, cache.available, totals)),
             evicted_blocks=cache.evicted_blocks,
             pins=len(cache.pins),
-            tiers=tuple(tier.status() for tier in self.tiers.all) if self.tiers else (),
+            tiers=self.tiers.status() if self.tiers else (),
         )
 
     @cached_property

@@ -82,7 +82,7 @@ def serve(engine: "Engine", channel: Channel) -> None:
                     engine.cache.events.watched = set(namespaces)
                 case query:
                     report(answers=[msgspec.Raw(msgspec.msgpack.encode(answer(query)))])
-                    if engine.busy and time.monotonic() > stop_answering_at:
+                    if (engine.busy or engine.tiers) and time.monotonic() > stop_answering_at:
                         break  # a flood of queries must not keep steps from running
         report(updates=(updates := engine.step()))
         if engine.tiers and not (updates or engine.scheduler.running):

@@ -91,14 +91,14 @@ class Answerer:
         deletions = engine.tiers.delete(namespace, top_hash, top) if engine.tiers else {}
         prefix, here = top.prefix() if top else [], top or not top_hash
         count = engine.clear_pool(namespace, top) if here else 0
-        deadline, pending = time.monotonic() + DELETION_SECONDS, list(deletions)
-        while any(tier.counts.state != "down" for tier in pending) and time.monotonic() < deadline:
+        deadline = time.monotonic() + DELETION_SECONDS
+        while time.monotonic() < deadline and any(d.under_way for d in deletions.values()):
             yield
-            pending = [tier for tier in pending if not deletions[tier].made]
+        pending = [tier for tier, deletion in deletions.items() if not deletion.made]
         for deletion in deletions.values():
             count, prefix = max(count, deletion.blocks), prefix or deletion.tokens
         if not (here or count or pending):
             return None
         if namespace and prefix:  # a sibling may start alike
             prefix = prefix[: tree.longest_prefix(namespace, prefix)[1] + 1]
-        return messages.Cleared(count, prefix, [tier.name for tier in pending])
+        return messages.Cleared(count, prefix, pending)

@@ -101,4 +101,4 @@ async def get_misses(http: Request, since: Since = 0) -> Response:
 async def get_capacity(http: Request) -> Response:
     """For an admin: the hit rate that recent traffic would get at other sizes of cache."""
     traffic = Call(http, admin=True).service.traffic
-    return json_response(traffic.capacity.curve(traffic.trail.max_tokens))
+    return json_response(traffic.capacity.curve())

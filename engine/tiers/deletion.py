@@ -23,8 +23,13 @@ class Deletion:
     prefix: str
     subtree: Subtree | None = None
     made: bool = False
+    failed: bool = False  # at least once; it is tried again
     blocks: int = 0
     tokens: list[int] = field(default_factory=list)  # up to the top's last, if they are all there
+
+    @property
+    def under_way(self) -> bool:
+        return not (self.made or self.failed)
 
     def make(self, store: Store) -> None:
         batches = store.scan(self.prefix)

@@ -43,6 +43,7 @@ PASSING_TROUBLE = {
     sqlite3.SQLITE_IOERR,
     sqlite3.SQLITE_NOMEM,
 }
+NO_ROOM = errno.ENOSPC, errno.EDQUOT
 SECTOR_BYTES = 4096
 EMPTY_BYTES = 64 << 10  # of the folders, the index and its journal
 KEY_COPIES = 8  # in the index and its journal, in pages that are half full
@@ -55,13 +56,17 @@ class DiskStore:
         self._top, self._size, self._timeout = folder, size, timeout
         self._folder = folder / f"kvlens-{FORMAT}"  # nothing outside it is touched
         self._index, self._files = self._folder / "index.sqlite", self._folder / "entries"
+        self._was_full = False
         try:
             self._make_folders()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk is only a fault
+            if error.errno not in NO_ROOM:  # a full disk is only a fault
                 raise ConfigError(f"Cannot use --disk-cache {folder}: {error.strerror}.") from None
 
     def open(self) -> str | None:
+        if self._was_full:  # nothing is damaged, and a check of a large index is slow
+            self._was_full = False
+            return None
         self._make_folders()
         try:
             return self._mend()
@@ -100,7 +105,8 @@ class DiskStore:
                 for file, key, *_ in rows:
                     with open(self._path(file), "xb", opener=_private) as stream:
                         stream.write(entries[key].data)
-        except Exception:
+        except Exception as error:
+            self._was_full = getattr(error, "errno", None) in NO_ROOM
             self._unlink(file for file, *_ in rows)
             raise
 

@@ -3,6 +3,7 @@
 The server may evict either without the other, so a set is only a list of keys to try.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -38,6 +39,7 @@ class RemoteStore:
             self._client.connection_pool.make_connection()  # checks the options, and no more
         except (ValueError, TypeError, valkey.ValkeyError):
             raise ConfigError(BAD_URL) from None
+        self._client.set_response_callback("INFO", bytes)  # its own parser makes a reference cycle
 
     def open(self) -> None:
         self._client.connection_pool.disconnect(inuse_connections=False)
@@ -94,10 +96,11 @@ class RemoteStore:
 
     def fill(self) -> Fill:
         """The whole server's memory, if it will say."""
-        memory = {}
+        text = b""
         with suppress(valkey.ResponseError):
-            memory = self._client.info("memory")
-        return Fill(None, memory.get("used_memory"), memory.get("maxmemory") or None)
+            text = self._client.info("memory")
+        sizes = {name: int(size) for name, size in re.findall(rb"(\w+):(\d+)\r", text)}
+        return Fill(None, sizes.get(b"used_memory"), sizes.get(b"maxmemory") or None)
 
     def _run(self, commands: Iterable[tuple[object, ...]]) -> list[Any]:
         pipeline = self._client.pipeline(transaction=False)

@@ -68,10 +68,14 @@ class Saver:
         self._states = {g.name for g in cache.geometry.groups if isinstance(g, StateGroup)}
 
     @property
+    def backlog(self) -> int:
+        return len(self._new) + len(self._paths)
+
+    @property
     def ready(self) -> bool:
         """Whether `copy` has something to do."""
         lacking = any(tier.lacking and tier.queued_bytes < QUEUED_BYTES for tier in self._tiers)
-        return bool(self._new or self._paths or lacking)
+        return bool(self.backlog or lacking)
 
     def note_blocks(self, sequence: Sequence, space: Space) -> None:
         """Those that have filled, but for any whose scores are still to come."""
@@ -83,9 +87,9 @@ class Saver:
 
     def note_release(self, sequence: Sequence, space: Space) -> None:
         lease, size, names = sequence.lease, self._cache.block_size, []
-        for block in lease.blocks:
-            if block.parent is None:
-                break
+        # Not the lease's own blocks: its last may have stayed out of the tree, for a longer one.
+        path, _ = self._cache.tree.longest_prefix(space.namespace, sequence.tokens[: lease.served])
+        for block in path:
             start = block.depth * size
             names.append(name_of(block))
             if min(start + size, lease.served) > sequence.saved:

@@ -6,6 +6,7 @@ where that can resume, and why it goes no further.
 
 from bisect import insort
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,10 @@ class Found:
         block = self.match.path[index]
         assert block.parent is not None
         return Name(block.parent.hash, BLOCK, block.tokens)
+
+    def last_source(self) -> Tier | None:
+        blocks = map(self.block, reversed(range(len(self.match.path))))
+        return next(filter(None, map(self.sources.get, chain(self.checkpoint, blocks))), None)
 
 
 class Finder:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from kvlens.engine.tiers.deletion import Deletion
+from kvlens.engine.tiers.deletion import Deletion, Subtree
 from kvlens.engine.tiers.entries import Bytes, Name, Space, unseal
 from kvlens.engine.tiers.speed import Speed
 from kvlens.engine.tiers.status import Fault, TierStatus
@@ -22,12 +22,12 @@ from kvlens.engine.tiers.store import Store
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-READERS = 2  # so that a store that hangs cannot hold every thread
+READERS = 2  # that search, and as many that fetch: a store that hangs must not hold every thread
 KEYS_PER_CALL = 512
 SHORTEST_REST, LONGEST_REST = 0.25, 8.0  # seconds; it doubles while faults go on
 CHECK_SECONDS = 2.0  # between looks at how full it is, which also show that it is alive
 LOG_SECONDS = 60.0  # between two lines on one kind of fault
-WAITING_NAMES = 1 << 16
+WAITING_NAMES, WAITING_DELETIONS = 1 << 16, 1024
 JOB_BYTES = NAME_BYTES = 1024  # about what each takes while it waits
 QUOTED = re.compile(r"kvlens:\S+|with args.*", re.DOTALL)  # a server's error may echo a command
 
@@ -48,7 +48,8 @@ class Tier:
         self._due: list[Deletion] = []  # of those: the ones that no write is ahead of
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self.queued_bytes, self._counting = 0, threading.Lock()
-        self._readers, self._reading = threading.Semaphore(READERS), set[int]()
+        self._searchers, self._fetchers = (threading.Semaphore(READERS) for _ in range(2))
+        self._reading: set[int] = set()  # threads
         self._rest, self._rest_until, self._checked_at = SHORTEST_REST, 0.0, 0.0
         self._logged_at: dict[Fault, float] = {}
         self._open()
@@ -67,8 +68,10 @@ class Tier:
         deleting = any(space.prefix.startswith(each.prefix) for each in self.deletions.copy())
         return self.counts.state != "down" and not deleting
 
-    def status(self) -> TierStatus:
-        return replace(self.counts, pending_writes=self.counts.pending_writes + len(self.lacking))
+    def status(self, uncopied: int = 0) -> TierStatus:
+        """`uncopied` entries are still in the pool, and will come to it."""
+        pending = self.counts.pending_writes + len(self.lacking) + uncopied
+        return replace(self.counts, pending_writes=pending)
 
     # These three block, and are never called on the engine's thread.
 
@@ -120,10 +123,14 @@ class Tier:
 
         self._change(touch, size=NAME_BYTES * len(names))
 
-    def delete(self, deletion: Deletion) -> None:
+    def delete(self, prefix: str, subtree: Subtree | None) -> Deletion:
         """It follows every write so far. Until it is made, what it covers is not read."""
-        self.deletions.append(deletion)
-        self._change(partial(self._due.append, deletion))
+        room = len(self.deletions) < WAITING_DELETIONS
+        deletion = Deletion(prefix, subtree, failed=not room or self.counts.state == "down")
+        if room:
+            self.deletions.append(deletion)
+            self._change(partial(self._due.append, deletion))
+        return deletion
 
     def time_out(self) -> None:
         """Somebody has given up waiting, perhaps for this tier."""
@@ -142,8 +149,9 @@ class Tier:
     ) -> list[Result]:
         """After a fault, the results so far."""
         results: list[Result] = []
+        readers = self._fetchers if size else self._searchers
         for part in _parts(names):
-            while not self._readers.acquire(timeout=SHORTEST_REST):
+            while not readers.acquire(timeout=SHORTEST_REST):
                 if not self.readable(space):
                     return results
             self._reading.add(threading.get_ident())
@@ -159,7 +167,7 @@ class Tier:
                 break
             finally:
                 self._reading.remove(threading.get_ident())
-                self._readers.release()
+                readers.release()
         return results
 
     def _change(self, run: Callable[[], None], entries: int = 1, size: int = 0) -> None:
@@ -184,7 +192,8 @@ class Tier:
                     job.run()
             except Exception as error:
                 self._fail("write_failed", error)
-            self._make_deletions()
+            if self.writable or (self._due and not self._due[-1].failed):
+                self._make_deletions()  # a store that is full can still delete
             if self._jobs.empty() if job else time.monotonic() > self._checked_at + CHECK_SECONDS:
                 self._check()
             if job:
@@ -210,7 +219,9 @@ class Tier:
                 self._due[0].make(self._store)
                 self.deletions.remove(self._due.pop(0))
         except Exception as error:
-            self._fail("unavailable", error)
+            self._fail("write_failed", error)
+        for deletion in self._due:
+            deletion.failed = True
 
     def _check(self) -> None:
         counts, self._checked_at = self.counts, time.monotonic()

@@ -4,6 +4,7 @@ A sequence is searched for while it waits, and holds nothing. If that finds more
 it is loaded once it has a lease.
 """
 
+import logging
 import select
 import time
 from collections import OrderedDict, deque
@@ -27,11 +28,14 @@ from kvlens.engine.tiers.load import Load, Means
 from kvlens.engine.tiers.payloads import payloads
 from kvlens.engine.tiers.saver import Saver, name_of
 from kvlens.engine.tiers.search import Finder, Found, Wanted
+from kvlens.engine.tiers.status import TierStatus
 from kvlens.engine.tiers.store import Store
 from kvlens.engine.tiers.tier import READERS, Tier
 
 if TYPE_CHECKING:
     from _typeshed import HasFileno
+
+log = logging.getLogger(__name__)
 
 SEARCHES = 64  # at once
 READ_AHEAD_BYTES = 64 << 20  # for all loads
@@ -41,7 +45,6 @@ SEARCH_SECONDS = 0.002  # a step may wait this long, if that saves a request a w
 SLACK_SECONDS = 0.02  # neither estimate is finer than this, and a load takes no rows from others
 TICK_SECONDS = 0.1  # how late a deadline may be noticed
 FLUSH_SECONDS = 5.0
-WAITING_DELETIONS = 1024  # for a tier that is down
 
 
 @dataclass(eq=False)
@@ -53,9 +56,8 @@ class Search:
 
     @property
     def stored(self) -> Stored | None:
-        if self.found is None or not self.found.sources:
-            return None
-        return Stored(self.found.match, next(reversed(self.found.sources.values())).name)
+        tier = self.found and self.found.last_source()
+        return Stored(self.found.match, tier.name) if self.found and tier else None
 
 
 class Tiers:
@@ -178,7 +180,7 @@ class Tiers:
 
     def delete(
         self, namespace: Namespace | None, top: bytes | None = None, block: Block | None = None
-    ) -> dict[Tier, Deletion]:
+    ) -> dict[str, Deletion]:
         """All, or a namespace's, or a block and all under it. `block` is the pool's, if any."""
         prefix, subtree = self._build, None
         if namespace is not None:
@@ -190,11 +192,10 @@ class Tiers:
         for sequence, load in self.loads.items():
             if namespace in (None, sequence.request.namespace):
                 load.stop()
-        deletions = {tier: Deletion(prefix, subtree) for tier in self.all}
-        for tier, deletion in deletions.items():
-            if len(tier.deletions) < WAITING_DELETIONS:
-                tier.delete(deletion)
-        return deletions
+        return {tier.name: tier.delete(prefix, subtree) for tier in self.all}
+
+    def status(self) -> tuple[TierStatus, ...]:
+        return tuple(tier.status(self._saver.backlog) for tier in self.all)
 
     def rest(self, others: Iterable["HasFileno"] = ()) -> None:
         """Until `move` has something to do, or one of `others` can be read."""
@@ -236,7 +237,10 @@ class Tiers:
                     tier.time_out()
                 future = None
             self._pending.popleft().future = None
-            search.found = future.result() if future else None
+            if future and (error := future.exception()):  # a damaged index may list anything
+                log.error("A search of the tiers failed", exc_info=error)
+            elif future:
+                search.found = future.result()
 
     def _ask(self) -> None:
         room = READ_AHEAD_BYTES - sum(load.asked_bytes for load in self.loads.values())

@@ -1,6 +1,5 @@
 """Random arrivals, aborts and deletions, on a small pool over a small tier, change no answer."""
 
-import os
 import random
 
 import pytest
@@ -11,7 +10,7 @@ from support.checkpoints import tiny
 from support.engines import drain, full, new_engine, outputs, plain, run, speculating, steps, tokens
 from support.tiers import faults, flush, tiered
 
-SEEDS = range(int(os.getenv("TIER_SEEDS", "1")))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 12))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -107,3 +107,12 @@ def test_a_tier_that_is_down_forgets_before_it_is_read_again(valkey):
         wait_for(lambda: loadable(engine, LEFT) or not engine.tiers.all[0].deletions)
         assert (loadable(engine, LEFT), valkey.client.dbsize()) == (0, 0)
         assert valkey.client.info("persistence")["rdb_last_load_keys_loaded"] > 0
+
+
+def test_a_tier_that_refuses_a_deletion_still_serves_other_namespaces(valkey):
+    with tiered("llama", remote_cache=valkey.url) as engine:
+        through(engine, plain(LEFT), plain(LEFT, namespace=SALTED))
+        lose_pool(engine)
+        valkey.client.execute_command("ACL", "SETUSER", "default", "-unlink")
+        assert ask(engine, messages.Clear(PUBLIC)).pending_tiers == ["remote"]
+        assert [loadable(engine, LEFT, space) for space in (PUBLIC, SALTED)] == [0, 134]

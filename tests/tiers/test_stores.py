@@ -64,4 +64,5 @@ def test_every_remote_key_expires_and_a_family_stays_bounded(valkey, monkeypatch
     for number in range(20):
         store.put({f"f:{number:02}": ENTRY})
     assert valkey.client.zcard("kvlens:f:") <= 6
+    assert store.fill().used_bytes > 20 * len(ENTRY)
     assert all(valkey.client.ttl(key) > 0 for key in valkey.client.scan_iter())

@@ -1,5 +1,7 @@
 """A trip through a tier changes no bit, and is to the token."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -69,6 +71,7 @@ def test_each_tier_gives_the_cold_output_to_the_token(tier):
     ("name", "device", "speculator"),
     [
         ("llama", "lagging", "eagle"),
+        ("deepseek", "cpu", "off"),
         ("mistral-window", "cpu", "off"),
         ("gpt-oss", "lagging", "auto"),
         ("granite", "lagging", "off"),
@@ -222,3 +225,19 @@ def test_a_tier_does_nothing_while_prefix_caching_is_off(tmp_path):
     engine = new_engine(tiny("llama"), enable_prefix_caching=False, disk_cache=str(tmp_path / "d"))
     assert hits(run(engine, plain(A)) + run(engine, plain(A))) == [0, 0]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_loads_and_writes_make_no_reference_cycles(tmp_path, valkey):
+    """The engine's process makes no full collections."""
+    with tiered("gemma3", disk_cache=str(tmp_path), remote_cache=valkey.url) as engine:
+        through(engine, plain(A))
+        gc.collect()
+        gc.disable()
+        try:
+            for tier in ("disk", "remote"):
+                lose_pool(engine)
+                assert loads(through(engine, plain(A + tokens(40, len(tier))))) == [{tier: 150}]
+                engine.tiers.all[0].delete("", None)
+            assert gc.collect() == 0
+        finally:
+            gc.enable()
