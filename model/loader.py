@@ -87,8 +87,7 @@ class Loader:
             weight = stack[expert].contiguous()  # picking rows of a transposed view is slow
             if scales is not None:
                 weight = mxfp4.expand(weight, scales[expert], self.ops.device.place)
-            return weight.index_select(0, order.to(weight.device)), biases[expert][
-                order
-            ] if spec.bias else None
+            bias = biases[expert][order] if spec.bias else None
+            return weight.index_select(0, order.to(weight.device)), bias
 
         return read

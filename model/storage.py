@@ -54,9 +54,8 @@ class Frames:
         pieces, places = self._pieces, self._places(frames)
         # Huge pages fault in four times as fast as the allocator's.
         out = allocate((len(places), pieces.shape[1]), pieces.dtype) if pieces.is_cpu else None
-        return (
-            torch.index_select(pieces, 0, places, out=out).view(torch.uint8).view(len(frames), -1)
-        )
+        taken = torch.index_select(pieces, 0, places, out=out)
+        return taken.view(torch.uint8).view(len(frames), -1)
 
     def put(self, frames: NDArray[np.int32], data: Tensor) -> None:
         """As `write`, from the device."""

@@ -129,9 +129,8 @@ def load_parts(
     new_ops = (lambda *_: ops) if ops else loading.new_ops
     part = load_part(world, config, new_ops, lambda: Path(config.model_folder))
     layout = part.batch.layout
-    token_bytes = (
-        len(layout.places) * layout.frame_bytes // layout.frame_layers // layout.block_size
-    )
+    token_bytes = len(layout.places) * part.ops.kv_token_bytes(layout.heads)
+    token_bytes //= config.decode_context_parallel_size
     log.info("%d ranks, each with %d bytes of KV for a token", world.size, token_bytes)
 
     def room() -> Room:

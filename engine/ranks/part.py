@@ -66,10 +66,8 @@ def load_part(
     sizes = world.size, config.decode_context_parallel_size
     group, context = (world.groups(ops.device.place, size) for size in sizes)
     with world.all_or_none():
-        own, own_ops = (
-            shard(config, spec, world.rank),
-            ShardOps(ops, group, context, step_rows(config, ops)),
-        )
+        own = shard(config, spec, world.rank)
+        own_ops = ShardOps(ops, group, context, step_rows(config, ops))
         batch, cut = new_batch(config, own.spec, own_ops), CutCheckpoint(checkpoint, own.cuts)
         weights = Weights(own.spec, cut, own_ops, batch.max_tokens, ShardLoader)
     return Part(checkpoint, ops, group, weights, batch)

@@ -95,11 +95,8 @@ class Sharder:
         )
         if spec.latent:
             return replace(part, latent=self._latent(spec.latent, spec.heads, asked, own))
-        dim = spec.head_dim
-        queries, keys = (
-            (_times(asked, dim), spec.heads * dim),
-            (_times(kv, dim), spec.kv_heads * dim),
-        )
+        queries = _times(asked, spec.head_dim), spec.heads * spec.head_dim
+        keys = _times(kv, spec.head_dim), spec.kv_heads * spec.head_dim
         return replace(part, qkv=self._outputs(spec.qkv, _end_to_end(queries, keys, keys)))
 
     def _latent(self, spec: LatentSpec, heads: int, asked: range, own: range) -> LatentSpec:
@@ -113,10 +110,8 @@ class Sharder:
         heads = self._heads(spec.heads, "Mamba heads")
         groups = self._shared_heads(spec.groups, "Mamba groups")
         inner, name = _times(heads, spec.head_dim), spec.name
-        x, b_or_c = (
-            (inner, spec.inner),
-            (_times(groups, spec.state_size), spec.groups * spec.state_size),
-        )
+        x = inner, spec.inner
+        b_or_c = _times(groups, spec.state_size), spec.groups * spec.state_size
         for weight in ("conv1d.weight", "conv1d.bias"):
             self._cut(f"{name}.{weight}", 0, spec.channels, _end_to_end(x, b_or_c, b_or_c))
         for weight in ("dt_bias", "A_log", "D"):

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM
 
 from kvlens.engine.build import build_engine
 from kvlens.engine.config import EngineConfig
-from kvlens.engine.ranks import meeting
 from kvlens.engine.request import HiddenQuery
 from kvlens.errors import ConfigError
 from kvlens.model import self_check
@@ -250,7 +249,7 @@ def test_a_rank_with_other_instructions_is_refused(monkeypatch):
 def test_a_layout_that_cannot_work_starts_no_rank(
     tmp_path, monkeypatch, name, fields, sizes, message
 ):
-    monkeypatch.delattr(meeting, "spawn")
+    monkeypatch.delattr("kvlens.engine.ranks.meeting.spawn")
     layout = dict(zip(("tensor_parallel_size", "decode_context_parallel_size"), sizes, strict=True))
     with pytest.raises(ConfigError, match=message):
         build_engine(EngineConfig(str(edited(tmp_path, name, **fields)), **layout))
