@@ -188,6 +188,13 @@ def test_slots_that_no_row_sees_may_hold_nan(ops, costly, options, start, end):
 
 
 @pytest.mark.variation
+@pytest.mark.parametrize("options", [{}, {"window": 9, "sinks": True}, {"latent": 16}], ids=str)
+def test_merged_shards_match_the_whole(ops, costly, options):
+    whole, merged = (Attending(ops, 2, 1, 24, 50, ranks=n, **options).step((0, 50)) for n in (1, 2))
+    check_close(merged, whole.double(), ops.dtype)
+
+
+@pytest.mark.variation
 @pytest.mark.parametrize("options", [{}, {"ranks": 2}, {"ranks": 4, "latent": 8}], ids=str)
 def test_sequences_that_part_ways_inside_a_shards_tile(ops, costly, options):
     first = Attending(ops, 2, 1, 16, 100, **options)

@@ -16,7 +16,7 @@ from support.decoders import Bare, Text
 from support.devices import CUDA, new_ops, shared_ops
 from support.engines import LONG, tokens
 
-MODELS = [(name, "bfloat16") for name in [*HYBRID, "qwen3-moe", "deepseek"]]
+MODELS = [(name, "bfloat16") for name in [*HYBRID, "qwen3-moe", "deepseek-lite"]]
 MODELS += [("gpt-oss", "float32"), ("granite", "float32")]
 DOCUMENT = tokens(LONG, 1)
 

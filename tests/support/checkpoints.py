@@ -49,6 +49,7 @@ _DEEPSEEK = _SHAPE | {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 40,
 }
+_EIGHT_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}  # two threads share these
 _GROUPS = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
 
 # name: (model_type, config)
@@ -71,7 +72,7 @@ TINY = {
             "rope_parameters": _YARN | _STRETCHED | {"mscale": 1.0, "mscale_all_dim": 0.707},
         },
     ),
-    "deepseek-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek-lite": ("deepseek_v2", _DEEPSEEK | _EIGHT_HEADS | {"q_lora_rank": None}),
     # No size is a multiple of a vector's, and every product has a bias.
     "odd": (
         "llama",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvlens.model.ops.cpu.jit import Pointer, either, inlined, subroutine
+from kvlens.model.ops.cpu.jit import Pointer, inlined, subroutine
 from kvlens.model.ops.cpu.pages import TILE, TILE_SHIFT, Attention, prepare_head
 from kvlens.model.ops.cpu.simd import (
     LANES,
@@ -31,7 +31,14 @@ from kvlens.model.ops.cpu.simd import (
     store_lanes,
     write,
 )
-from kvlens.model.ops.cpu.slots import Slotted, find_slots, prepare_any_head, tile_keys, tile_values
+from kvlens.model.ops.cpu.slots import (
+    Slotted,
+    by_pages,
+    find_slots,
+    prepare_any_head,
+    tile_keys,
+    tile_values,
+)
 from kvlens.model.ops.cpu.spans import FIELDS, MAX_QUERIES
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
 from kvlens.model.ops.cpu.tile import PANEL, STRIPS, multiply, steps_per_line
@@ -101,6 +108,8 @@ def _attend_span(
 ) -> None:
     group, queries = op.group, count * op.group
     pages = op.pages + kv_head * op.head_stride
+    score, mix = by_pages(op, _score_tiles, _score_slots), by_pages(op, _mix_tiles, _mix_slots)
+    zero = np.int64(0)  # for a literal, Numba would compile those two again
     # Some row sees each tile from `earliest` to `latest`. Those from `clear` to `visible` are
     # common, and masked for no row.
     earliest, clear, visible, latest = op.firsts[first] // TILE, 0, common, 0
@@ -113,18 +122,18 @@ def _attend_span(
     _begin(op, work, kv_head, first, queries)
     for split in range(earliest // SPLIT_TILES, ceil_div(latest, SPLIT_TILES)):
         low, high = max(split * SPLIT_TILES, earliest), (split + 1) * SPLIT_TILES
-        _score(op, work, pages, first, 0, queries, low, min(high, common))
+        score(op, work, pages, first, zero, queries, low, min(high, common))
         for token in range(count if high > common else 0):
             start, end = _seen_tiles(op, first + token, max(low, common), high)
-            _score(op, work, pages, first + token, token * group, group, start, end)
+            score(op, work, pages, first + token, token * group, group, start, end)
         _soften(op, work, first, count, split * SPLIT)
         for token in range(count if low < clear else 0):
             start, end = _seen_tiles(op, first + token, low, min(high, clear))
-            _mix(op, work, pages, first + token, token * group, group, start, end)
-        _mix(op, work, pages, first, 0, queries, max(low, clear), min(high, visible))
+            mix(op, work, pages, first + token, token * group, group, start, end)
+        mix(op, work, pages, first, zero, queries, max(low, clear), min(high, visible))
         for token in range(count if high > visible else 0):
             start, end = _seen_tiles(op, first + token, max(low, visible), high)
-            _mix(op, work, pages, first + token, token * group, group, start, end)
+            mix(op, work, pages, first + token, token * group, group, start, end)
     _end(op, work, kv_head, first, queries)
 
 
@@ -142,9 +151,10 @@ def _seen_keys(op: Attention, row: int, start: int) -> tuple[int, int]:
 
 @inlined
 def _begin(op: Attention, work: Work, kv_head: int, first: int, queries: int) -> None:
+    prepare = by_pages(op, prepare_head, prepare_any_head)
     for query in range(queries):
         token, member = divmod(query, op.group)
-        _prepare(op, first + token, kv_head * op.group + member, op.query_gain, work.head)
+        prepare(op, first + token, kv_head * op.group + member, op.query_gain, work.head)
         for at in range(0, op.padded_dim, LANES):
             store(work.queries + (query * op.padded_dim + at), load(work.head + at))
         for at in range(0, work.sum_stride, LANES):
@@ -191,21 +201,14 @@ def _score_tiles(
     high: int,
 ) -> None:
     """Scores against tiles `low` to `high` of the row's sequence, while fetching their values."""
-    dim = op.padded_dim
+    dim, lines = op.padded_dim, op.padded_dim // steps_per_line(pages)
+    x, scores = work.queries + query * dim, work.scores + query * SCORE_STRIDE
     for tile in range(low, high, STRIPS):
         for strip in range(STRIPS):
             work.strips[strip] = _keys(op, pages, row, min(tile + strip, high - 1))
             work.ahead[strip] = work.strips[strip] + TILE * dim
-        _multiply_keys(op, work, query, queries, tile)
-
-
-@inlined
-def _multiply_keys(op: Attention, work: Work, query: int, queries: int, tile: int) -> None:
-    """Scores against the STRIPS tiles from `tile` on, whose keys `work.strips` points to."""
-    dim = op.padded_dim
-    x, lines = work.queries + query * dim, dim // steps_per_line(op.pages)
-    out = work.scores + (query * SCORE_STRIDE + tile % SPLIT_TILES * TILE)
-    multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
+        out = scores + tile % SPLIT_TILES * TILE
+        multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
 
 
 @inlined
@@ -323,15 +326,17 @@ def _low_bits(tokens: int, steps: int) -> int:
 def _score_slots(
     op: Slotted, work: Work, pages: Pointer, row: int, query: int, queries: int, low: int, high: int
 ) -> None:
-    dim, rows = op.padded_dim, (row, row + queries // op.group)
-    find_slots(op, pages, rows, (low, high), work.zeros, work.slots)
+    find_slots(op, pages, (row, row + queries // op.group), (low, high), work.zeros, work.slots)
+    dim, lines = op.padded_dim, op.padded_dim // steps_per_line(pages)
+    x, scores = work.queries + query * dim, work.scores + query * SCORE_STRIDE
     for tile in range(low, high, STRIPS):
         for strip in range(STRIPS):
             work.strips[strip] = work.panel + min(strip, high - 1 - tile) * TILE * dim
             work.ahead[strip] = work.slots[(min(tile + STRIPS + strip, high - 1) - low) * TILE]
             if tile + strip < high:
                 tile_keys(op, work.slots + (tile + strip - low) * TILE, work.strips[strip])
-        _multiply_keys(op, work, query, queries, tile)
+        out = scores + tile % SPLIT_TILES * TILE
+        multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
 
 
 @subroutine
@@ -351,8 +356,3 @@ def _mix_slots(
             tile_values(op, work.slots, count, at, strips[strip])
         out = work.sums + (query * stride + column)
         multiply(queries, x, SCORE_STRIDE, strips, strips, False, 1, lines, out, stride, True)
-
-
-_prepare = either(prepare_head, prepare_any_head, Slotted)
-_score = either(_score_tiles, _score_slots, Slotted)
-_mix = either(_mix_tiles, _mix_slots, Slotted)

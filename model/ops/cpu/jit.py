@@ -53,17 +53,3 @@ def inlined(function: Function) -> Function:
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
     """`define` takes argument types, and returns a signature and an emitter of LLVM code."""
     return cast(Callable[..., Any], extending.intrinsic(define))
-
-
-def either(usual: Function, special: Callable[..., Any], kind: type) -> Function:
-    """`special` if its first argument is a `kind` of tuple. Only the one in use is compiled."""
-
-    def chosen(*arguments: Any) -> None:
-        raise TypeError("Only kernels call this.")
-
-    def choose(first: Any, *rest: Any) -> Any:
-        function = special if first.instance_class is kind else usual
-        return lambda first, *rest: function(first, *rest)
-
-    extending.overload(chosen, jit_options={"forceinline": True}, strict=False)(choose)
-    return cast(Function, chosen)

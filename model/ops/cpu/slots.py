@@ -35,6 +35,13 @@ class Slotted(Attention):
     """The same arguments, for pages of slots. Kernels are compiled for each class apart."""
 
 
+@intrinsic
+def by_pages(_: Any, op: Any, for_tiles: Any, for_slots: Any) -> Any:
+    """The one of two functions that suits `op`. The other is not compiled."""
+    chosen = for_slots if op.instance_class is Slotted else for_tiles
+    return chosen(op, for_tiles, for_slots), lambda c, b, s, a: c.get_dummy_value()
+
+
 @subroutine
 def prepare_any_head(op: Slotted, row: int, head: int, gain: Pointer, out: Pointer) -> None:
     """As `prepare_head`, for a latent too. Of those, only the key is normed."""

@@ -71,7 +71,7 @@ def plan_spans(arguments: Pointer, worker: Worker) -> None:
 def _common_tiles(op: Plan, row: int, other: int, limit: int) -> int:
     limit = min(limit, op.lasts[other] // TILE + 1)
     if op.owners[row] != op.owners[other]:
-        if max(op.firsts[row], op.firsts[other]) >= TILE:
+        if max(op.firsts[row], op.firsts[other]) * op.ranks >= TILE:
             return 0  # a window has moved on, and the pages before it are anyone's
         ours = op.tables + op.owners[row] * op.table_stride
         theirs = op.tables + op.owners[other] * op.table_stride
