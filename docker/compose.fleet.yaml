@@ -38,6 +38,7 @@ services:
     build:
       context: .
       dockerfile: router.Dockerfile
+    # Its circuit breaker must open within 5 tries, or a request spends all on a dead replica.
     command: >-
       --host 0.0.0.0 --port 8000 --policy cache_aware
       --cb-failure-threshold 3 --health-check-interval-secs 2 --worker-startup-check-interval 2
