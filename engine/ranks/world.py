@@ -44,7 +44,7 @@ class World:
             if any(entry.address == addresses[rank] for entry in own):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        with lifelines.in_step():
+        with lifelines.in_step(), _patient_threads():
             dist.init_process_group(
                 "gloo", store=store, rank=rank, world_size=self.size, timeout=NO_LIMIT
             )
@@ -88,9 +88,23 @@ class World:
     def _new_groups(self, place: torch.device, size: int) -> Group:
         """All ranks ask together, and each gets the run of `size` ranks that it is in."""
         backend = "gloo" if place == HOST else "nccl"
-        with self.lifelines.in_step():
+        with self.lifelines.in_step(), _patient_threads():
             own, _ = dist.new_subgroups(size, timeout=NO_LIMIT, backend=backend)  # type: ignore[no-untyped-call]
         return Group(own, place)
+
+
+@contextlib.contextmanager
+def _patient_threads() -> Iterator[None]:
+    """Threads that start in this do not take a core from another when they wake.
+
+    gloo's would, and then spin on a lock that the other holds, for milliseconds.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # the policy is Linux's, and optional
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, *before)
+        yield
 
 
 def _packets(message: bytes) -> torch.Tensor:
