@@ -114,7 +114,7 @@ def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engi
         step_seconds=max_rows * row_seconds,
         fingerprint=fingerprint(config, model.checkpoint, ops),
     )
-    cache = PrefixCache(geometry, _reuse(config))
+    cache = PrefixCache(geometry, _reuse(config), config.eviction)
     scheduler = Scheduler(cache, max_sequences, max_rows)
     runner = Runner(decoder, cache, frames, hidden, Eagle(head, ops, hidden) if head else None)
     speculator = _speculator(config, scheduler, runner, Costs(row_seconds))
