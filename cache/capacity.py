@@ -122,7 +122,7 @@ class Capacity:
     def note_clear(self) -> None:
         self._cleared_at = self._runs.now
 
-    def curve(self, *_: int) -> CapacityCurve:
+    def curve(self) -> CapacityCurve:
         horizon = self._runs.max_blocks * self._block_size
         queried = self._totals.item(0)
         real, *rates, unlimited = (self._totals[1:] / max(queried, 1)).tolist()

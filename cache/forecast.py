@@ -80,6 +80,7 @@ class Forecast:
         self._ageless = [Factor(uses * ROLES + role, 4), Factor(size * ROLES + role, 4)]
         self._rates = np.tile(FIRST_GUESS, (ROLES * GAPS * REPLIES, 1))  # [timing, band]
         self._scales, self._worth = np.ones(role.size), self._rates
+        self._rise = np.zeros_like(self._rates)
 
     def open(self, traits: Traits, now: int) -> int:
         """Start a spell, and return its number."""
@@ -102,15 +103,17 @@ class Forecast:
     def worth(self, spell: int, now: int) -> float:
         """The hits to expect from a block of its run, for each visit that it is kept."""
         slot = spell % self.capacity
-        band = bisect_right(EDGES, now - self._start.item(slot)) - 1
-        scale = self._scales.item(self._chance.item(slot))
-        return float(scale * self._worth.item(self._timing.item(slot), band))
+        age = now - self._start.item(slot)
+        place = self._timing.item(slot), (band := bisect_right(EDGES, age) - 1)
+        worth: float = self._worth.item(place) + self._rise.item(place) * (age - EDGES[band])
+        return worth * float(self._scales.item(self._chance.item(slot)))
 
     def worths(self, spells: Ints, now: int) -> Floats:
         slots = spells % self.capacity
-        bands = BAND_OF_AGE.take(now - self._start[slots], mode="clip")
-        scales: Floats = self._scales[self._chance[slots]]
-        return scales * self._worth[self._timing[slots], bands]
+        ages = now - self._start[slots]
+        places = self._timing[slots], (bands := BAND_OF_AGE.take(ages, mode="clip"))
+        worths: Floats = self._worth[places] + self._rise[places] * (ages - np.take(EDGES, bands))
+        return worths * self._scales.take(self._chance[slots])
 
     def learn(self, now: int) -> None:
         """Now and then, take one more round of a Poisson regression over all known spells."""
@@ -137,6 +140,8 @@ class Forecast:
         totals = (np.bincount(chance, x, len(self._scales)) for x in (hit, due * scales))
         self._scales = _fit(self._ageless, *(total.astype(float) for total in totals))
         self._worth = _best_yield(self._rates)
+        # Worth grows within a band as a run's time nears, or a newer run would always displace it.
+        self._rise[:, :-1] = np.maximum(np.diff(self._worth), 0) / WIDTHS[:-1]
 
 
 def _fit(factors: list[Factor], hits: Floats, due: Floats) -> Floats:

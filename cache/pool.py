@@ -22,6 +22,10 @@ class Pool:
         """Their pages."""
         self.free_blocks -= count
         assert self.free_blocks >= 0
+        if count == 1:  # as a reply grows; a fifth of the time
+            page = self.blocks.item(self.free_blocks)
+            self.block_frames[page] = self._take(self._frames_per_block)
+            return [page]
         pages = self.blocks[self.free_blocks : self.free_blocks + count][::-1]
         frames = self._take(count * self._frames_per_block)
         self.block_frames[pages] = frames.reshape(count, self._frames_per_block)[::-1]

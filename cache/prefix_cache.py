@@ -82,21 +82,24 @@ class PrefixCache(Store):
         if path:
             self._columns.use(lease.pages, hit=True)
             self.events.note("hit", namespace, path, resumable)
-        reserved = self.reserve(lease, len(tokens))
+        reserved = self._reserve(lease, len(tokens), batch=1)
         assert reserved
         return lease
 
     def reserve(self, lease: Lease, length: int) -> bool:
         """Make positions up to `length` writable, if they fit; in windows, the next step's."""
+        return self._reserve(lease, length, self._reply_batch)
+
+    def _reserve(self, lease: Lease, length: int, batch: int) -> bool:
         copying = lease.borrowed and length > lease.served
         missing = max(self.geometry.blocks_for(length) - len(lease.blocks), 0) + copying
         holds = lease.holds if length > lease.computed else ()
         if not (missing or holds):
             return True
-        for states in lease.states:
+        for states in lease.states if lease.holds else ():
             states.recycle(lease.computed)
         reach = min(length, lease.computed + self.geometry.lead_tokens)
-        frames = sum(hold.missing_frames(reach) for hold in holds)
+        frames = sum(hold.missing_frames(reach) for hold in holds) if holds else 0
         source = lease.blocks[-1] if copying else None
         if not self._fits(missing - bool(source and source.ref_count == 1), frames):
             return False
@@ -111,8 +114,9 @@ class PrefixCache(Store):
             self.copied_blocks += 1
             lease.borrowed = False
         if missing > copying:
-            self._hold_new(lease, missing - copying)
-        self._make_room(0, frames)
+            self._hold_new(lease, missing - copying, batch)
+        if frames:
+            self._make_room(0, frames)
         for hold in holds:
             hold.grow(reach)
         return True

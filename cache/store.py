@@ -29,8 +29,11 @@ class Store:
         adaptive = eviction == "adaptive"
         self.lru = Adaptive(geometry, self.tree) if adaptive else Lru(geometry.block_frames)
         self.shelf, self._columns = Shelf(self.pool, self.lru), self.tree.columns
+        self._state = self._columns.state.data  # a memoryview, which is quicker for one cell
         self.history = History(max(HISTORY_POOLS * geometry.total_blocks, LEAST_HISTORY))
         self.evicted_blocks = 0
+        # A reply needs a block at a time, but evicting several costs little more than one.
+        self._reply_batch = min(max(geometry.total_blocks // 512, 1), 32)
 
     @property
     def available(self) -> tuple[int, int]:
@@ -40,7 +43,7 @@ class Store:
     def _hold(self, lease: Lease, index: int, blocks: Sequence[Block]) -> None:
         """Put blocks that are in use or cached in the lease, from `index` on."""
         self.lru.remove([block for block in blocks if not block.ref_count])
-        state, pinned = self._columns.state.data, lease.pinned
+        state, pinned = self._state, lease.pinned
         for block in blocks:
             block.ref_count += 1
             block.pins += pinned
@@ -48,18 +51,18 @@ class Store:
         places = slice(index, index + len(blocks))
         lease.blocks[places], lease.pages[places] = blocks, [block.page for block in blocks]
 
-    def _hold_new(self, lease: Lease, count: int) -> None:
+    def _hold_new(self, lease: Lease, count: int, batch: int = 1) -> None:
         """Add blank blocks to the lease. They must fit."""
-        self._make_room(count, count * self.geometry.block_frames)
-        pages, state = self.pool.new_blocks(count), self._columns.state.data
+        self._make_room(count, count * self.geometry.block_frames, batch)
+        pages, state, blocks = self.pool.new_blocks(count), self._state, lease.blocks
         for page in pages:
-            state[page] = IN_USE
-        lease.blocks += [Block(page, ref_count=1) for page in pages]
+            blocks.append(block := Block(page))
+            block.ref_count, state[page] = 1, IN_USE
         lease.pages += pages
 
     def _let_go(self, lease: Lease, blocks: Iterable[Block]) -> None:
         """Each must come before its parent."""
-        state, pinned = self._columns.state.data, lease.pinned
+        state, pinned = self._state, lease.pinned
         cached, unwanted = [], []
         for block in blocks:
             block.ref_count -= 1
@@ -86,7 +89,7 @@ class Store:
     def _free(self, blocks: Sequence[Block]) -> None:
         pages = [block.page for block in blocks]
         self.pool.free(pages)
-        state, hits = self._columns.state.data, self._columns.hits.data
+        state, hits = self._state, self._columns.hits.data
         for page in pages:
             state[page], hits[page] = FREE, 0
 
@@ -95,11 +98,12 @@ class Store:
         most_blocks, most_frames = self.available
         return blocks <= most_blocks and frames + blocks * self.geometry.block_frames <= most_frames
 
-    def _make_room(self, blocks: int, frames: int) -> None:
+    def _make_room(self, blocks: int, frames: int, batch: int = 1) -> None:
+        """If any block must go, about `batch` may."""
         pool, block_frames = self.pool, self.geometry.block_frames
         while pool.free_blocks < blocks or pool.free_frames < frames:
             for_frames = (frames - pool.free_frames) // block_frames if block_frames else 0
-            victims = self.lru.victims(max(blocks - pool.free_blocks, for_frames, 1))
+            victims = self.lru.victims(max(blocks - pool.free_blocks, for_frames, batch))
             if isinstance(victims, Page):
                 self.shelf.remove(victims)
                 continue

@@ -94,8 +94,10 @@ def closest(nodes: Sequence[Node], tokens: Tokens) -> tuple[Node | None, int]:
 
 
 def common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+    for at, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return at
+    return min(len(a), len(b))
 
 
 class Tree:
@@ -136,18 +138,21 @@ class Tree:
 
     def attach(self, parent: Block, blocks: Sequence[Block], tokens: Sequence[int]) -> None:
         """Hang a chain under `parent`, and deal out the tokens. Its blocks are of one length."""
-        namespace, size, first = parent.namespace, len(tokens) // len(blocks), blocks[0]
-        pages, number = [block.page for block in blocks], self._numbers[namespace]
-        self.columns.create(pages, number, parent.page, parent.depth + 1, size)
-        by_hash, by_page, top = self.by_hash, self.by_page, parent
-        for block, part in zip(blocks, zip(*[iter(tokens)] * size, strict=True), strict=True):
-            block.namespace, block.parent, block.depth = namespace, parent, parent.depth + 1
-            block.tokens, block.hash = part, block_hash(namespace, parent.hash, part)
-            by_hash[block.hash] = by_page[block.page] = block
-            if parent is not top:
+        namespace, size, pages = parent.namespace, len(tokens) // len(blocks), []
+        top, depth, digest = parent, parent.depth, parent.hash
+        by_hash, by_page, start = self.by_hash, self.by_page, 0
+        for block in blocks:
+            block.tokens = part = tuple(tokens[start : (start := start + size)])
+            block.hash = digest = block_hash(namespace, digest, part)
+            block.namespace, block.parent, block.depth = namespace, parent, (depth := depth + 1)
+            by_hash[digest] = by_page[block.page] = block
+            pages.append(block.page)
+            if parent.children:
+                insort(parent.children, block, key=by_tokens)
+            else:
                 parent.children.append(block)
             parent = block
-        insort(top.children, first, key=by_tokens)
+        self.columns.create(pages, self._numbers[namespace], top.page, top.depth + 1, size)
         self._count(namespace, len(blocks), len(tokens))
 
     def detach(self, blocks: Sequence[Block], prune: bool = True) -> list[Block]:
