@@ -7,7 +7,7 @@ from kvlens.engine.request import HiddenQuery
 from kvlens.errors import ConfigError
 from kvlens.model import self_check
 from kvlens.model.storage import Frames
-from support.checkpoints import LAYERS, tiny
+from support.checkpoints import LAYERS, edited, random_model, tiny
 from support.devices import CUDA, INTERPRETER
 from support.engines import (
     SEEDED,
@@ -20,6 +20,7 @@ from support.engines import (
     speculating,
     tokens,
 )
+from support.ops import sweep
 
 DOCUMENT = tokens(21, 1)
 
@@ -34,17 +35,29 @@ def small(start, monkeypatch):
     """The interpreter takes a second for a step."""
     monkeypatch.setattr(self_check, "LENGTH", 3)
 
-    def engine(name, rows, **settings):
+    def engine(folder, rows, **settings):
         sizes = {"max_num_batched_tokens": rows, "max_model_len": 272, "cache_tokens": 272}
-        return start(tiny(name), dtype="float32", **sizes | settings)
+        return start(folder, dtype="float32", **sizes | settings)
 
     return engine
 
 
-@pytest.mark.parametrize("name", ["qwen3", pytest.param("gpt2", marks=pytest.mark.sweep)])
-def test_generation_with_a_hit_in_padded_batches(small, name):
-    engine = small(name, 8)
-    hidden = HiddenQuery((LAYERS,))
+@pytest.fixture
+def depth(request, device):
+    """Layers take the interpreter long, so it runs all of them only with --sweep."""
+    return LAYERS if device == "cuda" or request.config.getoption("sweep") else 1
+
+
+@pytest.fixture
+def llama(tmp_path, depth):
+    return edited(tmp_path, "llama", num_hidden_layers=depth)
+
+
+@pytest.mark.parametrize("name", ["qwen3", sweep("gpt2"), sweep("deepseek")])
+def test_generation_with_a_hit_in_padded_batches(small, tmp_path, depth, name):
+    random_model(name, num_hidden_layers=depth).save_pretrained(tmp_path)
+    engine = small(tmp_path, 8)
+    hidden = HiddenQuery((depth,))
     requests = [
         full(DOCUMENT + tokens(2, 2), 3, hidden=hidden),
         full(DOCUMENT + tokens(3, 3), 3, hidden=hidden, sampling=SEEDED),
@@ -56,12 +69,12 @@ def test_generation_with_a_hit_in_padded_batches(small, name):
     engine.cache.clear()
     assert outputs(run(engine, requests[1])) == outputs(updates[1:2])
 
-    on_cpu = run(new_engine(tiny(name), dtype="float32"), *requests)
+    on_cpu = run(new_engine(tmp_path, dtype="float32"), *requests)
     for ours, theirs in list(zip(updates, on_cpu, strict=True))[::2]:  # the noise differs
         assert ours.tokens == theirs.tokens
         logprobs = [[s.logprob for s in u.prefill.scores + u.scores] for u in (ours, theirs)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
-        assert as_tensor(ours.hidden[LAYERS]).allclose(as_tensor(theirs.hidden[LAYERS]), atol=1e-4)
+        assert as_tensor(ours.hidden[depth]).allclose(as_tensor(theirs.hidden[depth]), atol=1e-4)
 
 
 def test_a_hybrid_with_an_eagle_head_drafts_and_resumes_as_on_the_cpu(small):
@@ -75,15 +88,15 @@ def test_a_hybrid_with_an_eagle_head_drafts_and_resumes_as_on_the_cpu(small):
         return first.tokens + second.tokens, as_tensor(second.hidden[LAYERS]), torch.cat(drafted)
 
     settings = speculating("granite", "eagle", 2)
-    replies, states, drafts = converse(small("granite", 4, **settings))
+    replies, states, drafts = converse(small(tiny("granite"), 4, **settings))
     wanted = converse(new_engine(tiny("granite"), "lagging", dtype="float32", **settings))
     assert replies == wanted[0]
     assert states.allclose(wanted[1], atol=1e-4)
     assert drafts.allclose(wanted[2], atol=1e-4)
 
 
-def test_graphs_use_the_current_pages_and_padding_writes_to_none(small):
-    engine = small("llama", 4)
+def test_graphs_use_the_current_pages_and_padding_writes_to_none(small, llama):
+    engine = small(llama, 4)
     runner, decoder = engine.runner, engine.runner.decoder
     old, runner.frames = runner.frames, Frames(decoder.batch.layout, 17)
     for pages in (old, runner.frames):
@@ -97,23 +110,25 @@ def test_graphs_use_the_current_pages_and_padding_writes_to_none(small):
 
 
 @pytest.mark.parametrize(("rows", "case"), [(1, "resumed rows"), (4, "rows in a batch of 4")])
-def test_the_self_check_refuses_kernels_that_depend_on_the_batch(small, monkeypatch, rows, case):
+def test_the_self_check_refuses_kernels_that_depend_on_the_batch(
+    small, llama, monkeypatch, rows, case
+):
     from kvlens.model.decoder import Decoder
 
     forward = Decoder.forward
 
     def off_by_a_bit(decoder, chunks, taps, drawn=None):
         states = forward(decoder, chunks, taps, drawn)
-        if len(states[LAYERS]) == rows:
-            states[LAYERS].view(torch.int32)[-1, -1] ^= 1
+        if len(states[max(taps)]) == rows:
+            states[max(taps)].view(torch.int32)[-1, -1] ^= 1
         return states
 
     monkeypatch.setattr(Decoder, "forward", off_by_a_bit)
     with pytest.raises(ConfigError, match=f"self-check failed: {case} differ"):
-        small("llama", 4)
+        small(llama, 4)
 
 
-def test_running_out_of_memory_names_the_flags(small, monkeypatch):
+def test_running_out_of_memory_names_the_flags(small, llama, monkeypatch):
     from kvlens.model.ops.cuda.ops import CudaOps
 
     def full_up(*_):
@@ -121,4 +136,4 @@ def test_running_out_of_memory_names_the_flags(small, monkeypatch):
 
     monkeypatch.setattr(CudaOps, "kv_pages", full_up)
     with pytest.raises(ConfigError, match=r"--max-num-batched-tokens.*--gpu-memory-utilization"):
-        small("llama", 4)
+        small(llama, 4)
