@@ -167,10 +167,12 @@ class Scheduler:
 
     def _will_serve(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether the next thing that `running` publishes lengthens the hit of `waiting`."""
-        unit = 1 if self.cache.reuse is Reuse.TOKENS else self.cache.block_size
+        load = self.tiers.loads.get(running) if self.tiers else None
+        # A load may hang, so a few tokens in common are no reason to wait for one.
+        unit = 1 if self.cache.reuse is Reuse.TOKENS and not load else self.cache.block_size
         length = min([(running.lease.served // unit + 1) * unit, *running.lease.marks])
-        if self.tiers and running in self.loading:  # its checkpoint comes after its blocks
-            length = min(length, self.tiers.loads[running].length)
+        if load:  # its checkpoint comes after its blocks
+            length = min(length, load.length)
         return (
             running.request.namespace == waiting.request.namespace
             and length <= len(running.request.prompt)
@@ -200,12 +202,8 @@ class Scheduler:
 
     def _run(self, sequence: Sequence, match: Match, loaded: dict[str, int]) -> None:
         """`match` is what the pool had for it, and `loaded` the tokens that tiers have added."""
-        cache, request, lease, tokens = (
-            self.cache,
-            sequence.request,
-            sequence.lease,
-            sequence.tokens,
-        )
+        cache, request = self.cache, sequence.request
+        lease, tokens = sequence.lease, sequence.tokens
         self.running.append(sequence)
         stored = self.tiers.note_start(sequence) if self.tiers else None
         sequence.planned, marks = lease.computed, prompt_marks(request)

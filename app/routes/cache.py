@@ -50,7 +50,8 @@ class CacheStats(Totals):
 
     hit_rate: float
     time_saved_seconds: float
-    """At least: `hit_tokens` at the fastest rate at which this server has computed tokens."""
+    """`hit_tokens` at the fastest rate at which this server has computed tokens. So it is a least
+    value, but that the time spent loading from lower tiers is not taken off."""
     block_size: int
     admin: bool
     own: Share

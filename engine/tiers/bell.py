@@ -13,7 +13,8 @@ class Bell:
     def fileno(self) -> int:
         return self._ear.fileno()
 
-    def ring(self) -> None:
+    def ring(self, _: object = None) -> None:
+        """It can be a future's callback."""
         with suppress(OSError):  # it is ringing already, or closed
             self._clapper.send(b"!")
 

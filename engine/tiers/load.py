@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvlens.cache.prefix_cache import PrefixCache
+from kvlens.cache.tree import Frames
 from kvlens.engine.sequence import Sequence
 from kvlens.engine.tiers.entries import BLOCK, Bytes, Name, Space
 from kvlens.engine.tiers.payloads import BATCH_BYTES, Payload
@@ -30,7 +31,7 @@ class Means(NamedTuple):
     run_copies: Callable[[], None]  # those that the cache has asked for
     threads: Executor
     pays: Callable[[float, int], bool]  # whether so many seconds beat computing so many tokens
-    ring: Callable[[], None]  # wakes the engine
+    ring: Callable[[object], None]  # wakes the engine
     patience: float  # seconds, for one batch
 
 
@@ -60,7 +61,7 @@ class Load:
         for batch in self._batches:
             self._unasked[batch.tier] += batch.size
         self._asked: deque[tuple[Batch, Future[list[Bytes]]]] = deque()
-        self._frames: deque[np.ndarray] | None = None  # of the checkpoint's pages, once it has some
+        self._frames: deque[Frames] | None = None  # of the checkpoint's pages, once it has some
         self._needs_checkpoint = bool(self._lease.holds) and found.match.goes_on
         self._tokens_from: list[tuple[str, int]] = []  # a tier, and the length that it brought
         self.origins: dict[int, str] = {}  # by index: the tier that each block came from
@@ -90,7 +91,7 @@ class Load:
                 ahead = sum(len(earlier.names) for earlier, _ in self._asked)
                 at_stake = self.length - (self._block + ahead) * self._cache.block_size
             future = self._means.threads.submit(self._fetch, batch, self._unasked.copy(), at_stake)
-            future.add_done_callback(lambda _, ring=self._means.ring: ring())  # type: ignore[misc]
+            future.add_done_callback(self._means.ring)
             self._asked.append((batch, future))
             self._unasked[batch.tier] -= batch.size
             room -= batch.size

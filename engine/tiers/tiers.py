@@ -107,7 +107,7 @@ class Tiers:
             wanted = Wanted(search.space, tokens[:], limit, goes_on, hashes, served, resumable)
             unit = 1 if cache.reuse is Reuse.TOKENS else cache.block_size
             search.future = self._searchers.submit(Finder(cache.geometry, unit, tiers, wanted).find)
-            search.future.add_done_callback(lambda _: self._bell.ring())
+            search.future.add_done_callback(self._bell.ring)
             search.deadline = time.monotonic() + self._patience
             self._pending.append(search)
             self._unawaited.append(search.future)

@@ -269,6 +269,19 @@ def test_a_request_that_waits_for_a_tier_holds_up_no_other_and_is_computed_in_th
             assert faults(engine) == {"timed_out": 1}
 
 
+def test_a_few_tokens_in_common_do_not_make_a_request_wait_for_a_load():
+    with tiered("llama", **HOST) as engine:
+        through(engine, plain(PROMPT))
+        lose_pool(engine)
+        with hanging(HostStore, "get") as entered:
+            engine.submit(plain(PROMPT))
+            wait_for(lambda: steps(engine, 1) and entered.is_set())
+            engine.submit(plain(PROMPT[:5] + OTHER))
+            wait_for(lambda: steps(engine, 1) and len(engine.scheduler.loading) == 2)
+            assert faults(engine) == {}
+        drain(engine)
+
+
 def test_a_load_is_declined_while_computing_is_quicker(wanted):
     with tiered("llama", always_load=False, **HOST) as engine:
         through(engine, plain(PROMPT))
