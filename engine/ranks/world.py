@@ -97,7 +97,8 @@ class World:
 def _patient_threads() -> Iterator[None]:
     """Threads that start in this do not take a core from another when they wake.
 
-    gloo's would, and then spin on a lock that the other holds, for milliseconds.
+    gloo's would, and then spin on a lock that the other holds. A small collective takes
+    three times as long that way.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # the policy is Linux's, and optional
