@@ -57,9 +57,11 @@ class Runs:
         """`taken` is what `find` gave. `replaced` is a partial block that this one made longer."""
         self.now += 1
         cuts = self._cut(len(keys), taken, began_at, generated)
-        depth = 0
+        depth, forgotten = 0, []
         for run, count in taken.items():
             depth += count
+            # An evicted run outlives a clear of its parent, so its blocks may be known twice.
+            forgotten += self.forget(run.keys[count : count + 1])
             self._take(run, count, keys[depth - 1], began_at)
         made, end = [], len(keys)
         for start, traits in reversed(cuts):
@@ -68,7 +70,8 @@ class Runs:
             self._by_first[keys[start]], self.in_order[run], end = run, None, start
             made.append(run)
         self.blocks += len(keys) - depth
-        forgotten, forecast = self.forget([replaced]), self.forecast
+        forgotten += self.forget([replaced])
+        forecast = self.forecast
         while self.in_order and (
             (oldest := next(iter(self.in_order))).order < forecast.opened - forecast.capacity
             or self.blocks > self.max_blocks

@@ -179,3 +179,14 @@ def test_blocks_that_it_has_forgotten_go_first(monkeypatch):
     compute(cache, traffic.text(16 * (cache.pool.free_blocks + 10)))
     assert cache.match(PUBLIC, old).served == 0
     assert hit_rate(cache, hot[:5]) == 1
+
+
+def test_evicted_blocks_under_a_cleared_prefix_can_come_back():
+    traffic, cache = Traffic(), new_cache(8)
+    prefix, first, second = traffic.text(32), traffic.text(64), traffic.text(96)
+    for rest in (first, second):  # the second evicts the first, which is still remembered
+        compute(cache, prefix + rest)
+    cache.clear(PUBLIC)
+    assert [compute(cache, prefix + rest) for rest in (first, second, first)] == [0, 32, 32]
+    runs = cache.lru.runs
+    assert runs.blocks == len({key for run in runs.in_order for key in run.keys}) == 12
