@@ -224,7 +224,8 @@ class Machine(RuleBasedStateMachine):
     def follow(self, pick, base):
         running = self.running[pick % len(self.running)]
         lease, tokens, before = running.lease, running.tokens, running.lease.served
-        tokens += self.prompts[base % len(self.prompts)][len(tokens) :]
+        longer = [p for p in self.prompts if p[:-1][: len(tokens)] == tokens] or self.prompts
+        tokens += longer[base % len(longer)][len(tokens) :]
         cached = self.brute_force(lease.namespace, tokens)
         self.cache.follow(lease, tokens, len(tokens))
         if lease.publishes and self.cache.reuse is Reuse.TOKENS:
