@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kvlens.cache.runs import Pieces, Run, Visit
 
-ALLOWANCE = 0.008  # of the blocks asked for
+ALLOWANCE = 0.004  # of the blocks asked for
 MOST_CREDIT = 2  # caches' worth, so that old gains do not hide a new loss, nor old losses a gain
 # At first every block at risk is covered in full. That share halves after this many visits, when
 # the forecast has some standing.
