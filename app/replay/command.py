@@ -14,7 +14,9 @@ import click
     multiple=True,
     metavar="N",
 )
-@click.option("--eviction", help="One policy; by default each.", type=click.Choice(["adaptive", "lru"]))
+@click.option(
+    "--eviction", help="One policy; by default each.", type=click.Choice(["adaptive", "lru"])
+)
 @click.option(
     "--block-size",
     help="The tokens that each of hash_ids stands for.",

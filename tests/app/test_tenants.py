@@ -52,7 +52,11 @@ def leave_traces(owner):
 
 def call(caller, method, path, names, **fields):
     url = re.sub(r"(\w+)/\{\w+\}", lambda found: f"{found[1]}/{names[found[1]]}", path)
-    body = BODIES.get(path, {"prompt": PROMPT}) | fields if method == "POST" else None
+    body = (
+        BODIES.get(path.removesuffix("/render"), {"prompt": PROMPT}) | fields
+        if method == "POST"
+        else None
+    )
     return caller.http.request(method, url, json=body)
 
 
@@ -203,7 +207,8 @@ def test_responses_match_their_openapi_schemas(tenants, name):
         names, event = leave_traces(caller), next(events)
     for method, path, operation in routes(caller):
         responses = operation["responses"]
-        assert responses.keys() == {"200", "4XX"}
+        forgets = path == "/reset_prefix_cache" or (method == "DELETE" and "pins" not in path)
+        assert responses.keys() == {"200", "4XX", *(["202"] if forgets else [])}
         if path == EVENTS:
             assert "text/event-stream" in responses["200"]["content"]
             validate(event, responses["200"])

@@ -22,7 +22,7 @@ from support.ops import NO_PAGES, layout_of, noise, placed, sweep
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("capability", [sweep(80), 89, 90])
+@pytest.mark.parametrize("capability", [sweep(80), sweep(89), 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     from kvlens.model.ops import cuda
 
