@@ -11,7 +11,7 @@ from torch import Tensor
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
 from kvlens.model.ops.cuda import graphs, mamba, rows, sampling
-from kvlens.model.ops.cuda.attention import Attention, merge
+from kvlens.model.ops.cuda.attention_launch import Attention, merge
 from kvlens.model.ops.cuda.card import Card
 from kvlens.model.ops.cuda.experts import Experts
 from kvlens.model.ops.cuda.jit import BUILD, aligned, ceil_div, launch, power_of_two
