@@ -14,6 +14,7 @@ from kvlens.app.launch import bind, follow, launch
 from kvlens.app.replay.command import replay
 from kvlens.app.settings import Settings
 from kvlens.app.tenants import Keys
+from kvlens.cache.policies import POLICIES
 from kvlens.engine.config import MAX_DRAFT_TOKENS, SPECULATORS, EngineConfig
 from kvlens.errors import ConfigError
 from kvlens.logs import configure_logging
@@ -84,7 +85,7 @@ main.add_command(replay)
 @flag("--hidden-cache-memory", "Under a GPU, the host memory for hidden states.", type=size)
 @flag("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse prefixes.")
 @flag("--partial-reuse/--no-partial-reuse", "Reuse to the token, not only whole blocks.")
-@flag("--eviction", "What leaves a full cache first.", type=click.Choice(["adaptive", "lru"]))
+@flag("--eviction", "What leaves a full cache first.", type=click.Choice(POLICIES))
 @flag("--host-cache-memory", "A tier in host memory, under a GPU's cache.", type=size)
 @flag("--disk-cache", "A tier in this folder, which survives restarts.", metavar="DIR")
 @flag("--disk-cache-size", "The most that the folder may hold; by default 10GiB.", type=size)

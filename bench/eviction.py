@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvlens.cache.capacity import Capacity, Prompt
-from kvlens.cache.eviction import Eviction
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import TokenGroup
 from kvlens.cache.hashing import Namespace
+from kvlens.cache.policies import Eviction
 from kvlens.cache.prefix_cache import PrefixCache
 from kvlens.cache.trail import Trail
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvlens.cache.alignment import TokenArray
-from kvlens.cache.eviction import Eviction
 from kvlens.cache.hashing import Namespace
 from kvlens.cache.plan import Plan
+from kvlens.cache.policies import Eviction
 from kvlens.cache.runs import Pieces, Runs
 from kvlens.cache.shapes import Shape
 from kvlens.cache.trail import Known

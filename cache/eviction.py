@@ -11,8 +11,6 @@ from kvlens.cache.tree import Block, Page
 if TYPE_CHECKING:  # a lease holds pages through the shelf, which needs this module
     from kvlens.cache.lease import Lease
 
-Eviction = Literal["adaptive", "lru"]
-
 
 class Stamp(NamedTuple):
     """When the latest sequence to end ran, by the policy's clock."""

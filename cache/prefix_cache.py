@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from kvlens.cache.eviction import Eviction
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import lengths_up_to, longest
 from kvlens.cache.hashing import NO_PARENT, Namespace, block_hash
 from kvlens.cache.holds import Places, new_hold
 from kvlens.cache.lease import Lease
+from kvlens.cache.policies import Eviction
 from kvlens.cache.shelf import Copy
 from kvlens.cache.store import Store
 from kvlens.cache.tree import Block, Frames, Tokens

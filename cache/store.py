@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from kvlens.cache.adaptive import Adaptive
 from kvlens.cache.columns import State
 from kvlens.cache.events import Events
-from kvlens.cache.eviction import Eviction, History, Lru
+from kvlens.cache.eviction import History, Lru
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.lease import Lease
+from kvlens.cache.policies import Eviction
 from kvlens.cache.pool import Pool
 from kvlens.cache.shelf import Shelf
 from kvlens.cache.tree import Block, Page, Tree

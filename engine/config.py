@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kvlens.cache.policies import Eviction
+
 SPECULATORS = ("auto", "off", "ngram")
 MAX_DRAFT_TOKENS = 16
 
@@ -23,7 +25,7 @@ class EngineConfig:
     hidden_cache_memory: int | None = None  # bytes
     enable_prefix_caching: bool = True
     partial_reuse: bool = True
-    eviction: Literal["adaptive", "lru"] = "adaptive"
+    eviction: Eviction = "adaptive"
     host_cache_memory: int | None = None  # bytes
     disk_cache: str | None = None  # a folder
     disk_cache_size: int | None = None  # bytes

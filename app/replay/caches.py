@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 
 from kvlens.app.replay.trace import Trace
-from kvlens.cache.eviction import Eviction
 from kvlens.cache.geometry import Geometry
 from kvlens.cache.groups import TokenGroup
 from kvlens.cache.hashing import Namespace
+from kvlens.cache.policies import Eviction
 from kvlens.cache.prefix_cache import PrefixCache
 
 

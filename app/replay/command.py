@@ -1,8 +1,8 @@
 """`kvlens replay`."""
 
-from typing import Literal
-
 import click
+
+from kvlens.cache.policies import POLICIES, Eviction
 
 
 @click.command()
@@ -14,9 +14,7 @@ import click
     multiple=True,
     metavar="N",
 )
-@click.option(
-    "--eviction", help="One policy; by default each.", type=click.Choice(["adaptive", "lru"])
-)
+@click.option("--eviction", help="One policy; by default each.", type=click.Choice(POLICIES))
 @click.option(
     "--block-size",
     help="The tokens that each of hash_ids stands for.",
@@ -28,7 +26,7 @@ import click
 def replay(
     path: str,
     cache_tokens: tuple[int, ...],
-    eviction: Literal["adaptive", "lru"] | None,
+    eviction: Eviction | None,
     block_size: int,
     as_json: bool,
 ) -> None:

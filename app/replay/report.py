@@ -1,7 +1,6 @@
 """Replays a trace at each size and under each policy, and shows the hit rates."""
 
 from collections.abc import Iterator
-from typing import get_args
 
 from rich.console import Console
 from rich.progress import Progress
@@ -11,10 +10,9 @@ from kvlens.app.client.terminal import Failure, count, say, say_json, table
 from kvlens.app.replay.caches import optimal_hits, real_hits
 from kvlens.app.replay.plot import Curves, plot
 from kvlens.app.replay.trace import Trace, read_trace
-from kvlens.cache.eviction import Eviction
+from kvlens.cache.policies import POLICIES, Eviction
 from kvlens.errors import ConfigError
 
-POLICIES: tuple[Eviction, ...] = get_args(Eviction)  # the default comes first
 OPTIMUM, DEFAULT_SIZES = "optimum", 7
 
 
