@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
+import hypothesis
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -340,10 +341,16 @@ SETTINGS = settings(
 
 def test_the_cache_agrees_with_brute_force():
     seen.clear()
-    run_state_machine_as_test(Machine, settings=SETTINGS)
     events = ["copies", "window copies", "evictions", "refusals", "partial hits", "replays"]
     events += ["resumed states", "resumed windows", "rejected drafts", "followed", "pinned"]
-    for event in [*events, "deletions", "holes"]:
+    events += ["deletions", "holes"]
+    # Hypothesis also draws constants from whichever modules are loaded, so a seed does not fix
+    # how often a rare event comes up. It runs on until each has been checked often enough.
+    for number in range(5):
+        run_state_machine_as_test(hypothesis.seed(number)(lambda: Machine()), settings=SETTINGS)
+        if all(seen[event] >= 20 for event in events):
+            break
+    for event in events:
         assert seen[event] >= 20, (event, seen)
 
 
