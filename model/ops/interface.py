@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
+from kvlens.model.int8 import Quantized
 from kvlens.model.spec import Activation, AttentionSpec, ExpertsSpec, MambaSpec
 
 MAX_TOP_LOGPROBS = 20
@@ -29,7 +30,8 @@ SCORE = np.dtype(
 )
 SCORE_WORDS = SCORE.itemsize // 4
 NO_TOKEN = -1
-Unpacked = tuple[Tensor, Tensor | None]  # a weight of [outputs, inputs], and its bias
+Weight = Tensor | Quantized  # [outputs, inputs]
+Unpacked = tuple[Weight, Tensor | None]  # with its bias
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Matrix:
     bias: Tensor | None
     gated: bool
     scale: float = 1.0  # multiplies a result in float32, after any bias, activation and gate
+    output_scales: Tensor | None = None  # these two are a `Quantized` weight's
+    input_scales: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ class Ops(Protocol):
     """
 
     device: Device
-    dtype: torch.dtype  # of weights, KV and hidden states
+    dtype: torch.dtype  # of weights that are not quantised, KV and hidden states
     operand_dtype: torch.dtype  # of the activations that `linear` reads
     identity: str  # differs between ops whose bits may differ
     step_rows: int  # a good number of rows for one step
@@ -133,11 +137,17 @@ class Ops(Protocol):
     def constant(self, values: Tensor) -> Tensor:
         """A gain, bias or table, on the device in float32."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
-        """Pack a weight of [outputs, inputs]. If gated, the first half of it is the gate."""
+    def matrix(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
+        """Pack a weight. If gated, the first half of it is the gate.
+
+        A quantised one is for `linear` and `mix_experts` alone, which do as `model.int8` says.
+        """
 
     def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
-        """Pack `count` experts' weights as one, holding only one of them unpacked at a time."""
+        """Pack `count` experts' weights as one, holding only one of them unpacked at a time.
+
+        None has `input_scales`.
+        """
 
     def state_floats(self, spec: MambaSpec) -> int:
         """What one layer takes in a state, for its convolution and its recurrence together."""

@@ -1,5 +1,7 @@
 """Loads one rank's part of the weights."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from kvlens.model.checkpoint import Checkpoint
 from kvlens.model.loader import Loader
-from kvlens.model.ops.interface import Matrix, Norm
+from kvlens.model.ops.interface import Matrix, Norm, Weight
 from kvlens.model.parallel.ops import ShardOps, SpreadNorm, Term, Vocabulary
 from kvlens.model.parallel.shard import Cut, SpreadMambaSpec, TermSpec, VocabularySpec
 from kvlens.model.spec import ExpertsSpec, LinearSpec, MambaSpec, ModelSpec
@@ -39,11 +41,6 @@ class ShardLoader(Loader):
 
     ops: ShardOps
 
-    def matrix(self, spec: LinearSpec, gated: bool = False) -> Matrix:
-        if isinstance(spec, VocabularySpec):
-            return self._vocabulary(spec)
-        return _marked(super().matrix(spec, gated), spec)
-
     def experts(self, experts: ExpertsSpec, spec: LinearSpec, gated: bool) -> Matrix:
         return _marked(super().experts(experts, spec, gated), spec)
 
@@ -53,7 +50,14 @@ class ShardLoader(Loader):
         gain = self.vector(f"{spec.name}.norm.weight", spec.inner * len(spec.group_ranks))
         return [SpreadNorm(gain, None, spec.eps, spec.group_ranks)]
 
-    def _vocabulary(self, spec: VocabularySpec) -> Vocabulary:
+    def _matrix(
+        self, spec: LinearSpec, prepare: Callable[[Tensor], Weight], gated: bool = False
+    ) -> Matrix:
+        if isinstance(spec, VocabularySpec):
+            return self._vocabulary(spec, prepare)
+        return _marked(super()._matrix(spec, prepare, gated), spec)
+
+    def _vocabulary(self, spec: VocabularySpec, prepare: Callable[[Tensor], Weight]) -> Vocabulary:
         group, (whole, _) = self.ops.group, self.unpacked(spec)
         count = -(-spec.outputs // group.size)
         first = count * group.rank
@@ -61,23 +65,23 @@ class ShardLoader(Loader):
         padded = torch.nn.functional.pad(own, (0, 0, 0, count + 1 - len(own)))
         rows = torch.full((spec.outputs,), count)
         rows[first : first + count] = torch.arange(len(own))
-        data = self.ops.matrix(padded, None).data
-        return Vocabulary(data, None, False, spec.scale, count=count, rows=rows.to(data.device))
+        matrix = replace(self.ops.matrix(prepare(padded), None), scale=spec.scale)
+        return Vocabulary(**vars(matrix), count=count, rows=rows.to(matrix.data.device))
 
 
 class WholeEnds:
     """A cut model as a draft head sees it. Each end is loaded again, whole, if it is borrowed."""
 
     def __init__(self, spec: ModelSpec, load: Loader, max_tokens: int) -> None:
-        self.spec, self.ops, self.max_tokens, self._load = spec, load.ops, max_tokens, load
+        self.spec, self.ops, self.max_tokens, self.load = spec, load.ops, max_tokens, load
 
     @cached_property
     def embedding(self) -> Matrix:
-        return self._load.matrix(self.spec.embedding)
+        return self.load.unquantized(self.spec.embedding)
 
     @property
     def head(self) -> Matrix:
-        return self._load.matrix(self.spec.head) if self.spec.head else self.embedding
+        return self.embedding if self.load.ties(self.spec) else self.load.output_layer(self.spec)
 
 
 def _marked(matrix: Matrix, spec: LinearSpec) -> Matrix:

@@ -38,6 +38,7 @@ from kvlens.model.ops.interface import (
     Norm,
     StatePart,
     Unpacked,
+    Weight,
 )
 from kvlens.model.spec import Activation, AttentionSpec, ClampedGate, MambaSpec
 
@@ -82,7 +83,7 @@ class CpuOps:
         room = self._arena.allocate((values.numel() + LANES,), torch.float32)
         return room[: values.numel()].view(values.shape).copy_(values)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
         alone = self.stack(lambda _: (weight, bias), 1, gated)
         return replace(alone, data=alone.data[0])
 
@@ -91,6 +92,7 @@ class CpuOps:
         biases = []
         for expert in range(count):
             weight, bias = read(expert)
+            assert isinstance(weight, Tensor)
             words = linear.pack(weight, gated, self.dtype)
             if expert == 0:
                 data = self._arena.allocate((count, *words.shape), torch.int32)

@@ -24,6 +24,7 @@ from kvlens.model.ops.interface import (
     Matrix,
     Norm,
     Unpacked,
+    Weight,
 )
 from kvlens.model.spec import Activation, AttentionSpec, MambaSpec
 
@@ -47,7 +48,8 @@ class CudaOps:
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self._card.place, torch.float32).contiguous()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None, gated: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
+        assert isinstance(weight, Tensor)
         if bias is not None:
             bias = self.constant(arrange(bias, gated))
         data = arrange(weight.to(self._card.place, self.dtype), gated).contiguous()
