@@ -114,6 +114,11 @@ main.add_command(replay)
     "Seconds with no progress before /health fails; by default 30, or more if steps are slow.",
     type=click.FloatRange(0, min_open=True),
 )
+@flag(
+    "--stream-interval-ms",
+    "The least time between a stream's chunks; 0 sends each step's.",
+    type=click.IntRange(0, 1000),
+)
 @flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)
 @flag("--speculator", "auto, off, ngram, or an EAGLE-3 head: a Hugging Face id or a folder.")
 @flag(

@@ -38,6 +38,7 @@ class EngineConfig:
     speculator: str = "auto"  # one of SPECULATORS, or the folder of an EAGLE-3 head
     num_speculative_tokens: int | None = None  # in each draft; by default it adapts
     threads: int | None = None
+    stream_interval_ms: int = 40
 
 
 @dataclass(frozen=True)
