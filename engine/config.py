@@ -14,6 +14,7 @@ class EngineConfig:
     model_folder: str
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    quantization: Literal["int8"] | None = None
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 256

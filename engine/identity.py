@@ -52,7 +52,7 @@ def code_identity() -> bytes:
 
 def _arithmetic(config: EngineConfig, ops: Ops) -> bytes:
     layout = config.tensor_parallel_size, config.decode_context_parallel_size
-    return _digest(code_identity(), ops.identity, ops.dtype, layout)
+    return _digest(code_identity(), ops.identity, ops.dtype, config.quantization, layout)
 
 
 def _sources(folder: str) -> bytes:

@@ -16,6 +16,7 @@ from kvlens.model.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsChec
 from kvlens.model.decoder import Decoder, Weights
 from kvlens.model.eagle import Target
 from kvlens.model.layout import Layout
+from kvlens.model.loader import Loader
 from kvlens.model.ops.interface import Ops
 from kvlens.model.spec import ModelSpec
 from kvlens.model.storage import Frames
@@ -35,7 +36,7 @@ class Model(NamedTuple):
 
 def load_whole(config: EngineConfig, spec: ModelSpec, ops: Ops) -> Model:
     checkpoint, batch = open_checkpoint(config, ops), new_batch(config, spec, ops)
-    weights = Weights(spec, checkpoint, ops, batch.max_tokens)
+    weights = Weights(spec, checkpoint, ops, batch.max_tokens, loader(config))
     return Model(
         checkpoint,
         Decoder(weights, batch),
@@ -65,6 +66,12 @@ def open_checkpoint(config: EngineConfig, ops: Ops) -> Checkpoint:
     if config.load_format == "dummy":
         return DummyCheckpoint(ops.device.place)
     return SafetensorsCheckpoint(Path(config.model_folder))
+
+
+def loader(
+    config: EngineConfig, kind: type[Loader] = Loader
+) -> Callable[[Checkpoint, Ops, int], Loader]:
+    return partial(kind, quantized=config.quantization == "int8")
 
 
 def step_rows(config: EngineConfig, ops: Ops) -> int:

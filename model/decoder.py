@@ -25,15 +25,15 @@ class Weights:
         checkpoint: Checkpoint,
         ops: Ops,
         max_tokens: int,
-        loader: type[Loader] = Loader,
+        loader: Callable[[Checkpoint, Ops, int], Loader] = Loader,
     ) -> None:
         self.spec, self.ops, self.max_tokens = spec, ops, max_tokens
-        load = loader(checkpoint, ops, max_tokens)
-        self.embedding = load.matrix(spec.embedding)
-        self.position_table = load.matrix(spec.positions) if spec.positions else None
+        self.load = load = loader(checkpoint, ops, max_tokens)
+        self.embedding = load.unquantized(spec.embedding)
+        self.position_table = load.unquantized(spec.positions) if spec.positions else None
         self.layers = [Layer(layer, load) for layer in spec.layers]
         self.final_norm = load.norm(spec.final_norm)
-        head = load.matrix(spec.head) if spec.head else self.embedding
+        head = self.embedding if load.ties(spec) else load.output_layer(spec)
         self.head = replace(head, scale=spec.logit_scale)
 
 

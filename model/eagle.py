@@ -28,6 +28,7 @@ class Target(Protocol):
     spec: ModelSpec
     ops: Ops
     max_tokens: int
+    load: Loader
 
     @property
     def embedding(self) -> Matrix: ...
@@ -40,8 +41,9 @@ class HeadWeights:
     """A head on the device. One with no embedding or output layer takes its target's, unscaled."""
 
     def __init__(self, spec: HeadSpec, checkpoint: Checkpoint, target: Target) -> None:
-        load, body = Loader(checkpoint, target.ops, target.max_tokens), spec.body
-        self.spec, self.vocabulary = spec, _vocabulary(spec, checkpoint, target)
+        load = Loader(checkpoint, target.ops, target.max_tokens, target.load.quantized)
+        self.spec, body, tokens = spec, spec.body, _vocabulary(spec, checkpoint, target)
+        self.vocabulary = None if tokens is None else tokens.to(target.ops.device.place)
         self.tap_norms = [load.norm(norm) for norm in spec.tap_norms]
         self.combine, self.state_norm = load.matrix(spec.combine), load.norm(spec.state_norm)
         self.layers = [Layer(layer, load) for layer in body.layers]
@@ -50,11 +52,13 @@ class HeadWeights:
         if fits and not checkpoint.has("embed_tokens.weight"):
             self.embedding = replace(target.embedding, scale=1.0)
         else:
-            self.embedding = load.matrix(body.embedding)
-        if fits and not checkpoint.has("lm_head.weight"):
-            self.output = _borrowed_output(target, self.vocabulary)
+            self.embedding = load.unquantized(body.embedding)
+        if not fits or checkpoint.has("lm_head.weight"):
+            self.output = load.output_layer(replace(body, head=spec.output))
+        elif tokens is None:
+            self.output = replace(target.head, scale=1.0)
         else:
-            self.output = load.matrix(spec.output)
+            self.output = target.load.output_layer(target.spec, tokens)
 
 
 class Head:
@@ -189,7 +193,7 @@ def _padded(rows: int, sizes: list[int]) -> int:
 
 
 def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Target) -> Tensor | None:
-    """The target's id for each of the head's, on the device; None if they are the same."""
+    """The target's id for each of the head's; None if they are the same."""
     count, limit = spec.output.outputs, target.spec.vocab_size
     if count == limit:
         return None
@@ -201,15 +205,4 @@ def _vocabulary(spec: HeadSpec, checkpoint: Checkpoint, target: Target) -> Tenso
         raise ConfigError(f"d2t points outside the model's vocabulary of {limit} tokens.")
     if len(set(ids.tolist())) < count:
         raise ConfigError("d2t points to one token twice.")
-    return ids.to(target.ops.device.place)
-
-
-def _borrowed_output(target: Target, vocabulary: Tensor | None) -> Matrix:
-    ops, whole = target.ops, replace(target.head, scale=1.0)
-    if vocabulary is None:
-        return whole
-    rows, parts = ops.buffer(ops.logit_rows, target.spec.width, torch.float32), []
-    for ids in torch.split(vocabulary, len(rows)):
-        ops.embed(ids, whole, rows[: len(ids)])
-        parts.append(rows[: len(ids)].to(ops.dtype, copy=True))
-    return ops.matrix(torch.cat(parts), None)
+    return ids

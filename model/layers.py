@@ -178,7 +178,7 @@ class Dense:
 
 class Experts:
     def __init__(self, spec: ExpertsSpec, load: Loader) -> None:
-        self.spec, self.router = spec, load.matrix(spec.router)
+        self.spec, self.router = spec, load.unquantized(spec.router)
         up, down = load.experts(spec, spec.up, True), load.experts(spec, spec.down, False)
         self.weights = ExpertWeights(spec, up, down)
         self.shared = Dense(spec.shared, load) if spec.shared else None

@@ -18,7 +18,6 @@ from kvlens.engine.ranks.world import World
 from kvlens.engine.sizing import Room
 from kvlens.model.batch import Chunk
 from kvlens.model.decoder import Decoder
-from kvlens.model.loader import Loader
 from kvlens.model.ops.interface import Ops
 from kvlens.model.parallel.group import by_rank
 from kvlens.model.parallel.loading import WholeEnds
@@ -32,6 +31,7 @@ TOLD = (
     "model_folder",
     "device",
     "dtype",
+    "quantization",
     "load_format",
     "max_model_len",
     "max_num_seqs",
@@ -137,10 +137,11 @@ def load_parts(
         with followers.doing(calls.MeasureRoom()):
             return measure_room(world, part.ops)
 
+    whole = loading.loader(config)(part.checkpoint, part.ops, layout.max_tokens)
     return loading.Model(
         part.checkpoint,
         LeadDecoder(part, followers),
-        WholeEnds(spec, Loader(part.checkpoint, part.ops, layout.max_tokens), layout.max_tokens),
+        WholeEnds(spec, whole, layout.max_tokens),
         partial(LeadFrames, part, followers),
         room,
     )

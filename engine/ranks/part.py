@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvlens.engine.config import EngineConfig
 from kvlens.engine.identity import code_identity, model_identity
-from kvlens.engine.loading import new_batch, open_checkpoint, step_rows
+from kvlens.engine.loading import loader, new_batch, open_checkpoint, step_rows
 from kvlens.engine.ranks.world import World
 from kvlens.engine.sizing import Room
 from kvlens.errors import ConfigError
@@ -69,7 +69,7 @@ def load_part(
         own = shard(config, spec, world.rank)
         own_ops = ShardOps(ops, group, context, step_rows(config, ops))
         batch, cut = new_batch(config, own.spec, own_ops), CutCheckpoint(checkpoint, own.cuts)
-        weights = Weights(own.spec, cut, own_ops, batch.max_tokens, ShardLoader)
+        weights = Weights(own.spec, cut, own_ops, batch.max_tokens, loader(config, ShardLoader))
     return Part(checkpoint, ops, group, weights, batch)
 
 
