@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 from numba import extending
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,6 +22,9 @@ Value: TypeAlias = Any  # a value in the LLVM code that an intrinsic emits
 _features = numba.config.CPU_FEATURES
 if _features is None:
     _features = llvm.get_host_cpu_features().flatten()
+    # LLVM does not notice Arm's integer dot products by itself.
+    if "ASIMDDP" in str(np.show_config("dicts")["SIMD Extensions"].get("found")):
+        numba.config.CPU_FEATURES = _features = f"{_features},+dotprod"
 FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 ARM = platform.machine() in ("aarch64", "arm64")
 NATIVE_BFLOAT16 = "avx512bf16" in FEATURES
@@ -28,7 +32,8 @@ INSTRUCTIONS = (
     "neon" if ARM else next((n for n in ("avx512bf16", "avx512f", "avx2") if n in FEATURES), "sse")
 )
 
-_sources = sorted([*Path(__file__).parent.glob("*.py"), Path(__file__).parents[2] / "spec.py"])
+_constants = (Path(__file__).parents[2] / name for name in ("spec.py", "int8.py"))
+_sources = sorted([*Path(__file__).parent.glob("*.py"), *_constants])
 _digest = hashlib.sha256(b"".join(path.read_bytes() for path in _sources))
 BUILD = f"{INSTRUCTIONS}-numba{numba.__version__}-{_digest.hexdigest()[:16]}"
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvlens.model.ops.cpu.jit import Pointer, Vector, inlined
+from kvlens.model.ops.cpu.quantize import dequantize
 from kvlens.model.ops.cpu.simd import (
     LANES,
     LOG2_E,
@@ -17,6 +18,7 @@ from kvlens.model.ops.cpu.simd import (
     maximum,
     minimum,
     read,
+    size_of,
     splat,
     store,
     store_lanes,
@@ -24,11 +26,12 @@ from kvlens.model.ops.cpu.simd import (
     where_above,
 )
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
-from kvlens.model.ops.cpu.tile import PANEL, STRIPS, multiply, steps_per_line
+from kvlens.model.ops.cpu.tile import MAX_HEIGHT, PANEL, STRIPS, multiply, steps_per_line
 from kvlens.model.spec import Activation
 
 ROW_BLOCK = 144  # rows that a job takes past one panel
 DEPTH_BLOCK = 1024  # lines of a panel that stay in the L2 cache while the rows go past
+NEAR_LINES = 32  # how far ahead rows fetch, if one pass takes them all
 BLOCK_FIELDS = 3
 CLAMPED = -1  # in place of an Activation: a ClampedGate
 SILU, GELU, GELU_TANH, RELU = (
@@ -73,42 +76,72 @@ class Linear(NamedTuple):
     # for each block of up to ROW_BLOCK rows: the first, the one after the last, and the expert.
     routed: bool
     blocks: Pointer
+    row_terms: Pointer  # these two are for int8 weights, with x from `quantize`
+    output_scales: Pointer
 
 
 def linear(arguments: Pointer, worker: Worker) -> None:
-    op, rows = arguments[0], worker.rows
+    op = arguments[0]
     steps = steps_per_line(op.weight)
     line = LANES * steps
     sums = scratch(worker, ROW_BLOCK * PANEL, np.float32(0))
     strips, ahead = scratch(worker, STRIPS, op.weight), scratch(worker, STRIPS, op.weight)
-    blocks = op.blocks[0] if op.routed else ceil_div(rows, ROW_BLOCK)
-    while take_job(worker, blocks * op.panels):
-        block, panel = divmod(worker.job, op.panels)
-        if op.routed:
-            entry = op.blocks + (1 + block * BLOCK_FIELDS)
-            first, end, stored = entry[0], entry[1], entry[2] * op.panels + panel
-        else:
-            first, end, stored = rows * block // blocks, rows * (block + 1) // blocks, panel
-        count = end - first
-        for start in range(0, op.lines, DEPTH_BLOCK):
+    blocks = op.blocks[0] if op.routed else ceil_div(worker.rows, ROW_BLOCK)
+    share = blocks * op.panels // worker.threads + 1
+    while take_job(worker, worker.threads * share):
+        first, end, stored = _job(op, worker, blocks, worker.job)
+        count, later = end - first, stored
+        if (worker.job + 1) % share:
+            later = _job(op, worker, blocks, worker.job + 1)[2]
+        for start in range(0, op.lines if count else 0, DEPTH_BLOCK):
             lines = min(DEPTH_BLOCK, op.lines - start)
-            lead = lines if start + lines < op.lines else STRIPS * op.lines - start
+            lead = (later - stored) * STRIPS * op.lines - start  # in lines, to what is read next
+            if count <= MAX_HEIGHT or start + lines < op.lines:
+                lead = NEAR_LINES if count <= MAX_HEIGHT else lines
             for strip in range(STRIPS):
                 strips[strip] = op.weight + ((stored * STRIPS + strip) * op.lines + start) * line
                 ahead[strip] = strips[strip] + lead * line
             x = op.x + (first * op.x_stride + start * steps)
             multiply(count, x, op.x_stride, strips, ahead, True, 1, lines, sums, PANEL, start > 0)
-        for row in range(count):
-            out = op.out + (first + row) * op.out_stride
-            _finish(op, sums + row * PANEL, op.bias + stored * PANEL, panel, out)
+        for row in range(first, end):
+            _finish(op, sums + (row - first) * PANEL, row, stored)
 
 
 @inlined
-def _finish(op: Linear, sums: Pointer, bias: Pointer, panel: int, out: Pointer) -> None:
-    """One row of one panel: bias, activation, gate, and the store."""
+def _job(op: Linear, worker: Worker, blocks: int, job: int) -> tuple[int, int, int]:
+    """Its first row, the one after its last, and its panel among those stored.
+
+    A unit is a block of rows and a panel. Each thread has as many whole units as any other, and
+    then, so that all end together, some rows of a unit that is left over.
+    """
+    whole, left = divmod(blocks * op.panels, worker.threads)
+    thread, index = divmod(job, whole + 1)
+    unit, part, parts = thread * whole + index, 0, 1
+    if index == whole:
+        parts = worker.threads // max(left, 1)
+        unit, part = whole * worker.threads + thread // parts, thread % parts
+    block, panel = divmod(unit, op.panels)
+    if block >= blocks:
+        return 0, 0, 0
+    if op.routed:
+        entry = op.blocks + (1 + block * BLOCK_FIELDS)
+        first, end, panel = entry[0], entry[1], entry[2] * op.panels + panel
+    else:
+        first, end = worker.rows * block // blocks, worker.rows * (block + 1) // blocks
+    return first + (end - first) * part // parts, first + (end - first) * (part + 1) // parts, panel
+
+
+@inlined
+def _finish(op: Linear, sums: Pointer, row: int, stored: int) -> None:
+    """One row of one panel: scales, bias, activation, gate, and the store."""
+    panel, out = stored % op.panels, op.out + row * op.out_stride
+    if size_of(op.weight[0]) == 1:
+        scales = op.output_scales + stored * PANEL
+        for at in range(0, PANEL, LANES):
+            store(sums + at, dequantize(sums + at, op.row_terms + 2 * row, scales + at))
     if op.has_bias:
         for at in range(0, PANEL, LANES):
-            store(sums + at, load(sums + at) + load(bias + at))
+            store(sums + at, load(sums + at) + load(op.bias + (stored * PANEL + at)))
     shift = 1 if op.gated else 0
     for at in range(0, PANEL >> shift, LANES):
         value = load(sums + (at << shift))

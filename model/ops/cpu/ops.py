@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device, Host
 from kvlens.model.host import Arena, allocate
+from kvlens.model.int8 import Quantized
 from kvlens.model.ops.cpu import (
     attention,
     experts,
@@ -20,11 +21,13 @@ from kvlens.model.ops.cpu import (
     merge,
     norm,
     pages,
+    quantize,
     sampling,
     slots,
     spans,
 )
 from kvlens.model.ops.cpu.jit import BUILD, NATIVE_BFLOAT16
+from kvlens.model.ops.cpu.lines import INTEGER_DOT, stored_bytes
 from kvlens.model.ops.cpu.program import Call, Kernel, Program, Step, Threads, link
 from kvlens.model.ops.cpu.simd import LANES
 from kvlens.model.ops.cpu.tile import PANEL
@@ -70,7 +73,7 @@ class CpuOps:
         self._threads, self._arena = Threads(threads), Arena()
         self._recording: list[Call | Step] | None = None
         self._operand = torch.zeros(1, dtype=self.operand_dtype)
-        self._pairs = cache(self._new_pairs)
+        self._pairs, self._quantized_rows = cache(self._new_pairs), cache(self._new_quantized_rows)
 
     def buffer(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         # Kernels write whole panels and read whole vectors. The odd cache line at the end also
@@ -89,18 +92,26 @@ class CpuOps:
 
     def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
         """The data is [expert, strip, line, LANES, steps of depth in a line]."""
-        biases = []
+        biases, scales, dtype, input_scales = [], [], self.dtype, None
         for expert in range(count):
             weight, bias = read(expert)
-            assert isinstance(weight, Tensor)
-            words = linear.pack(weight, gated, self.dtype)
+            if isinstance(weight, Quantized):
+                scales.append(linear.arrange(weight.output_scales, gated))
+                input_scales = weight.input_scales
+                weight, dtype = stored_bytes(weight.values), torch.int8
+            words = linear.pack(weight, gated, dtype)
             if expert == 0:
                 data = self._arena.allocate((count, *words.shape), torch.int32)
             data[expert] = words
             if bias is not None:
                 biases.append(linear.arrange(bias, gated))
-        bias = self.constant(torch.cat(biases)) if biases else None
-        return Matrix(data.unsqueeze(-1).view(self.dtype), bias, gated)
+        return Matrix(
+            data.unsqueeze(-1).view(dtype),
+            self.constant(torch.cat(biases)) if biases else None,
+            gated,
+            output_scales=self.constant(torch.cat(scales)) if scales else None,
+            input_scales=None if input_scales is None else self.constant(input_scales),
+        )
 
     def state_floats(self, spec: MambaSpec) -> int:
         return sum(mamba.state_floats(spec))
@@ -160,7 +171,7 @@ class CpuOps:
         activation: Activation = Activation.NONE,
         accumulate: bool = False,
     ) -> None:
-        self._linear(x, matrix, out, activation, accumulate)
+        self._linear(len(x), x, matrix, out, activation, accumulate)
 
     def linear_by_head(self, x: Tensor, matrices: Matrix, out: Tensor) -> None:
         heads, _, lines = matrices.data.shape[:3]
@@ -198,8 +209,9 @@ class CpuOps:
         self._launch(experts.choose_experts, route, rows)
         self._launch(experts.sort_pairs, route, rows)
         self._launch(experts.spread_rows, exchange(x, pairs.inputs), rows)
-        self._linear(pairs.inputs, weights.up, pairs.inner, spec.activation, blocks=blocks)
-        self._linear(pairs.inner, weights.down, pairs.outputs, Activation.NONE, blocks=blocks)
+        routed = partial(self._linear, rows, blocks=blocks, rows_each=spec.chosen)
+        routed(pairs.inputs, weights.up, pairs.inner, spec.activation)
+        routed(pairs.inner, weights.down, pairs.outputs, Activation.NONE)
         self._launch(experts.combine_pairs, exchange(out, pairs.outputs), rows)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
@@ -314,14 +326,29 @@ class CpuOps:
 
     def _linear(
         self,
+        rows: int,
         x: Tensor,
         matrix: Matrix,
         out: Tensor,
         activation: Activation | ClampedGate,
         accumulate: bool = False,
         blocks: Tensor = NO_BLOCKS,
+        rows_each: int = 1,
     ) -> None:
-        strips, lines = matrix.data.shape[-4:-2]
+        (strips, lines), row_terms = matrix.data.shape[-4:-2], ABSENT
+        if matrix.output_scales is not None:
+            room = 1 << (len(x) - 1).bit_length()  # so that few are ever made
+            levels, row_terms = self._quantized_rows(room, lines * matrix.data.shape[-1])
+            rounding = quantize.Quantize(
+                *_strided(x),
+                x.shape[1],
+                rows_each,
+                *_optional(matrix.input_scales),
+                *_strided(levels),
+                row_terms,
+            )
+            self._launch(quantize.quantize, rounding, rows)
+            x = levels
         if isinstance(activation, ClampedGate):
             kind, alpha, limit = linear.CLAMPED, float(activation.alpha), float(activation.limit)
         else:
@@ -341,8 +368,13 @@ class CpuOps:
             *_strided(out),
             blocks is not NO_BLOCKS,
             blocks,
+            row_terms,
+            _optional(matrix.output_scales)[0],
         )
-        self._launch(linear.linear, arguments, len(x))
+        self._launch(linear.linear, arguments, rows)
+
+    def _new_quantized_rows(self, rows: int, depth: int) -> tuple[Tensor, Tensor]:
+        return self.buffer(rows, depth, INTEGER_DOT.operand), torch.zeros(rows, 2)
 
     def _latent_groups(self, heads: int) -> int:
         """Query heads go to a latent in groups, as if to KV heads, so that threads share a row."""

@@ -33,6 +33,8 @@ FIELD_TYPES = {
     torch.bfloat16: types.CPointer(types.uint16),
     torch.float32: types.CPointer(types.float32),
     torch.float64: types.CPointer(types.float64),
+    torch.int8: types.CPointer(types.int8),
+    torch.int16: types.CPointer(types.int16),
     torch.int32: types.CPointer(types.int32),
     torch.int64: types.CPointer(types.int64),
 }

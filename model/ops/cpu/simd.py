@@ -4,7 +4,7 @@ Loads and stores convert between float32 and whatever the pointer points to.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -58,6 +58,10 @@ def emit_call(builder: Any, name: str, result: Any, *args: Value) -> Value:
 def emit_splat(builder: Any, scalar: Value) -> Value:
     one = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INT(0))
     return builder.shuffle_vector(one, one, INTS(None))
+
+
+def emit_shuffle(builder: Any, x: Value, y: Value, order: Sequence[int]) -> Value:
+    return builder.shuffle_vector(x, y, ir.VectorType(INT, len(order))(list(order)))
 
 
 def emit_read(builder: Any, pointer: Value, kind: Any) -> Value:
@@ -224,9 +228,7 @@ def _define_reduction(combine: Callable[[Any, Value, Value], Value]) -> Callable
     def emit(c: Any, b: Any, s: Any, a: Any) -> Value:
         x = a[0]
         for half in (8, 4, 2, 1):
-            indices = ir.VectorType(INT, half)
-            low, high = (indices(list(range(at, at + half))) for at in (0, half))
-            x = combine(b, b.shuffle_vector(x, x, low), b.shuffle_vector(x, x, high))
+            x = combine(b, *(emit_shuffle(b, x, x, range(at, at + half)) for at in (0, half)))
         return b.extract_element(x, INT(0))
 
     return intrinsic(lambda _, x: (types.float32(vector), emit))

@@ -20,6 +20,7 @@ from kvlens.model.ops.cpu.simd import (
     LANES,
     ceil_div,
     emit_read,
+    emit_shuffle,
     emit_write,
     load,
     pointer_to,
@@ -121,10 +122,6 @@ def tile_values(op: Slotted, slots: Pointer, count: int, column: int, strip: Poi
         _pair(slots[token] + at, slots[token + 1] + at, strip + token * LANES)
 
 
-def _emit_shuffle(b: Any, x: Value, y: Value, order: list[int]) -> Value:
-    return b.shuffle_vector(x, y, ir.VectorType(INT, len(order))(order))
-
-
 @intrinsic
 def _transpose(_: Any, rows: Any, at: Any, out: Any) -> Any:
     """out[line][lane] = rows[lane][at + line] in words, for QUAD lines."""
@@ -135,10 +132,10 @@ def _transpose(_: Any, rows: Any, at: Any, out: Any) -> Any:
             return emit_read(b, b.gep(row, [a[1]]), ir.VectorType(INT, QUAD))
 
         def join(x: Value, y: Value) -> Value:
-            return _emit_shuffle(b, x, y, list(range(2 * x.type.count)))
+            return emit_shuffle(b, x, y, range(2 * x.type.count))
 
         def weave(x: Value, y: Value, *order: int) -> Value:
-            return _emit_shuffle(b, x, y, [at + i for at in range(0, LANES, QUAD) for i in order])
+            return emit_shuffle(b, x, y, [at + i for at in range(0, LANES, QUAD) for i in order])
 
         # Four squares of QUAD words a side are transposed side by side.
         w, x, y, z = (
@@ -165,6 +162,6 @@ def _pair(_: Any, first: Any, second: Any, out: Any) -> Any:
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         kind = ir.VectorType(c.get_value_type(out.dtype), LANES)
         x, y = (emit_read(b, pointer, kind) for pointer in a[:2])
-        emit_write(b, a[2], _emit_shuffle(b, x, y, order))
+        emit_write(b, a[2], emit_shuffle(b, x, y, order))
 
     return types.none(first, second, out), emit

@@ -1,12 +1,10 @@
 """The register tile behind every product: linear layers, Q·K and P·V.
 
-The right-hand side is stored in *strips* of LANES columns. A strip is a run of 64-byte *lines*,
-each holding one step of depth in float32 ([16]) or two in bfloat16 ([16][2]). Four strips make a
-*panel*. Every output sums its terms in ascending depth, in float32, whatever the tile's shape:
-that is why a row's bits do not depend on the other rows.
+The right-hand side is stored in *strips* of LANES columns. A strip is a run of the *lines* that
+`lines.py` multiplies by, and four strips make a *panel*. Every output sums its terms in ascending
+depth, whatever the tile's shape: that is why a row's bits do not depend on the other rows.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,17 +12,15 @@ from numba import types
 from numba.core import cgutils
 
 from kvlens.model.ops.cpu.jit import FEATURES, Pointer, Value, inlined, intrinsic, subroutine
+from kvlens.model.ops.cpu.lines import emit_line
 from kvlens.model.ops.cpu.simd import (
-    FLOAT,
     FLOATS,
     INT,
     INTS,
     LANES,
-    BFloat,
     ceil_div,
     emit_call,
     emit_read,
-    emit_splat,
     emit_write,
     size_of,
 )
@@ -44,44 +40,16 @@ def steps_per_line(strip: Pointer) -> int:
     return steps
 
 
-def _emit_line(
-    b: Any, sums: list[list[Value]], xs: list[Value], lines: list[Value], kinds: tuple[Any, Any]
-) -> None:
-    """sums[row][strip] += xs[row] · lines[strip], for the depth that one line holds."""
-
-    def accumulate(weights: list[Value], step: int, add: Callable[..., Value]) -> None:
-        for row, x in zip(sums, xs, strict=True):
-            left = emit_splat(b, emit_read(b, b.gep(x, [INDEX(step)]), FLOAT))
-            for total, right in zip(row, weights, strict=True):
-                b.store(add(b.load(total), left, right), total)
-
-    def multiply_add(total: Value, x: Value, w: Value) -> Value:
-        return emit_call(b, "llvm.fma.v16f32", FLOATS, x, b.bitcast(w, FLOATS), total)
-
-    def dot_pairs(total: Value, *pairs: Value) -> Value:
-        x, w = (b.bitcast(pair, ir.VectorType(BFloat(), 2 * LANES)) for pair in pairs)
-        return emit_call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, x, w)
-
-    words = [emit_read(b, line, INTS) for line in lines]
-    if kinds == (types.uint16, types.uint16):
-        accumulate(words, 0, dot_pairs)
-    elif kinds == (types.float32, types.uint16):
-        accumulate([b.shl(word, INTS(16)) for word in words], 0, multiply_add)
-        accumulate([b.and_(word, INTS(-65536)) for word in words], 1, multiply_add)
-    else:
-        accumulate(words, 0, multiply_add)
-
-
 def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -> None:
     """Code for `height` rows, over as many strips at a time as the registers hold."""
     x, x_stride, strips, ahead, fetch_mask, runs, lines, out, out_stride, resume = args
     width = next((count for count in (4, 2) if count * height <= WIDE_SUMS), 1)
-    steps = 2 if kinds[1] == types.uint16 else 1
+    steps, total_kind = 32 // kinds[1].bitwidth, INTS if kinds[1] == types.int8 else FLOATS
 
     def at(pointer: Value, index: Value, scale: int = 1, offset: int = 0) -> Value:
         return b.gep(pointer, [b.add(b.mul(index, INDEX(scale)), INDEX(offset))])
 
-    sums = [[cgutils.alloca_once(b, FLOATS) for _ in range(width)] for _ in range(height)]
+    sums = [[cgutils.alloca_once(b, total_kind) for _ in range(width)] for _ in range(height)]
     with cgutils.for_range_slice(b, INDEX(0), INDEX(STRIPS), INDEX(width)) as (first, _):
         cells = [
             (sums[row][strip], at(at(out, out_stride, row), first, LANES, strip * LANES))
@@ -89,10 +57,10 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
             for strip in range(width)
         ]
         for total, _ in cells:
-            b.store(FLOATS(None), total)
+            b.store(total_kind(None), total)
         with b.if_then(resume):
             for total, cell in cells:
-                b.store(emit_read(b, cell, FLOATS), total)
+                b.store(emit_read(b, cell, total_kind), total)
         with cgutils.for_range(b, runs) as run:
             entry = b.add(b.mul(run.index, INDEX(STRIPS)), first)
             starts = [b.load(at(strips, entry, 1, strip)) for strip in range(width)]
@@ -105,7 +73,7 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
                         _emit_prefetch(b, at(later, line.index, LANES * steps))
                 row_steps = [at(row, line.index, steps) for row in xs]
                 strip_lines = [at(start, line.index, LANES * steps) for start in starts]
-                _emit_line(b, sums, row_steps, strip_lines, kinds)
+                emit_line(b, sums, row_steps, strip_lines, kinds)
         for total, cell in cells:
             emit_write(b, cell, b.load(total))
 
@@ -159,6 +127,7 @@ def multiply(
     The panel's depth is `runs` runs of `lines` lines; strips[run * STRIPS + strip] is where each
     starts. `ahead` is a table of the same shape, of what will be read next: if `prefetch`, the
     passes over the rows share out fetching it, so that memory and arithmetic overlap.
+    With int8 weights, `out` holds the bits of int32 sums.
     """
     # Passed as a tuple, since Numba would compile a copy for each literal argument.
     _multiply(rows, (x, x_stride, strips, ahead, prefetch, runs, lines, out, out_stride, resume))
