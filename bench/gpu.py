@@ -86,6 +86,9 @@ def text(length: int) -> list[int]:
     return _random.choices(range(1000), k=length)
 
 
+PROBE = text(600)  # its final states are compared
+
+
 @dataclass(frozen=True)
 class Workload:
     prompts: int
@@ -140,14 +143,11 @@ def hardware_limits(device: str) -> tuple[float, float]:
 
 
 class Ours:
-    def __init__(self, config: Any, device: str, cache_tokens: int | None = 1 << 17) -> None:
+    def __init__(self, config: Any, device: str, **changes: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
-            settings = {
-                "load_format": "dummy",
-                "max_model_len": CONTEXT,
-                "cache_tokens": cache_tokens,
-            }
+            settings = {"load_format": "dummy", "max_model_len": CONTEXT, "cache_tokens": 1 << 17}
+            settings |= changes
             # Random weights repeat themselves, so drafts would flatter the times.
             self.engine = build_engine(EngineConfig(folder, device, speculator="off", **settings))
         self._ids = itertools.count()
@@ -179,6 +179,9 @@ class Ours:
         first, *others = ((u.tokens, u.scores, u.prefill.scores, u.hidden) for u in updates)
         hits = [update.prefill.cached_tokens for update in updates]
         return hits == [0, 1000, 700] and others == [first, first]
+
+    def times(self) -> dict[str, float]:
+        return {label: workload.seconds(self.generate) for label, workload in WORKLOADS.items()}
 
     def hidden_cache_cost(self, workload: Workload) -> float:
         """How much longer it takes than with hidden states neither downloaded nor stored."""
@@ -281,26 +284,44 @@ def model_config(name: str) -> Any:
     )
 
 
-def measure_alone(name: str, device: str) -> bool:
-    """The pool takes the memory that is left, since these models' tokens differ much in size."""
-    ours = Ours(model_config(name), device, cache_tokens=None)
-    exact = ours.is_exact()
-    print(f"\n### {name}\n\n- Exact: {exact}\n\n| Workload | kvlens, ms |\n|---|---|")
-    for label, workload in WORKLOADS.items():
-        print(f"| {label} | {workload.seconds(ours.generate) * 1e3:.1f} |")
+def distance(rows: Tensor, wanted: Tensor) -> float:
+    return ((rows.float() - wanted).norm(dim=1) / wanted.float().norm(dim=1)).mean().item()
+
+
+def measure_int8(start: Callable[..., Ours], wide_seconds: dict[str, float], wide: Tensor) -> bool:
+    """Beside the times and the final states that the same model has in bfloat16."""
+    ours = start(quantization="int8")
+    exact, error = ours.is_exact(), distance(ours.final_states(PROBE), wide)
+    print(f"\nIn int8:\n\n- Exact: {exact}\n- Distance from bfloat16: {error:.1e}")
+    print("\n| Workload | int8, ms | Speed-up over bfloat16 |\n|---|---|---|")
+    for label, own in ours.times().items():
+        print(f"| {label} | {own * 1e3:.1f} | {wide_seconds[label] / own:.2f} |")
     del ours
     release_memory()
     return exact
+
+
+def measure_alone(name: str, device: str) -> bool:
+    """The pool takes the memory that is left, since these models' tokens differ much in size."""
+    start = partial(Ours, model_config(name), device, cache_tokens=None)
+    ours = start()
+    exact, states, seconds = ours.is_exact(), ours.final_states(PROBE), ours.times()
+    print(f"\n### {name}\n\n- Exact: {exact}\n\n| Workload | kvlens, ms |\n|---|---|")
+    for label, own in seconds.items():
+        print(f"| {label} | {own * 1e3:.1f} |")
+    del ours
+    release_memory()
+    return measure_int8(start, seconds, states) and exact
 
 
 def measure(name: str, device: str, modes: list[str], bandwidth: float, rate: float) -> bool:
     if name in MORE_FIELDS:
         return measure_alone(name, device)
     config = model_config(name)
-    ours, prompt = Ours(config, device), text(600)
-    exact, states = ours.is_exact(), ours.final_states(prompt)
+    ours = Ours(config, device)
+    exact, states = ours.is_exact(), ours.final_states(PROBE)
     print(f"\n### {name}\n\n- Exact: {exact}")
-    seconds = {label: workload.seconds(ours.generate) for label, workload in WORKLOADS.items()}
+    seconds = ours.times()
     operations, read_bytes = work_done(config)
     print(f"- Prefill: {operations / seconds['prefill'] / rate:.0%} of the matrix rate")
     print(f"- Decode at batch 1: {read_bytes / seconds['decode 1'] / bandwidth:.0%} of bandwidth")
@@ -309,13 +330,10 @@ def measure(name: str, device: str, modes: list[str], bandwidth: float, rate: fl
     del ours
     release_memory()
 
-    wanted = Theirs(config, device, torch.float32).final_states(prompt)
+    wanted = Theirs(config, device, torch.float32).final_states(PROBE)
     release_memory()
     theirs = Theirs(config, device, torch.bfloat16)
-    our_error, their_error = (
-        ((rows - wanted).norm(dim=1) / wanted.norm(dim=1)).mean().item()
-        for rows in (states, theirs.final_states(prompt))
-    )
+    our_error, their_error = distance(states, wanted), distance(theirs.final_states(PROBE), wanted)
     print(f"- Distance from float32: {our_error:.1e}; transformers' bfloat16, {their_error:.1e}")
     print(
         "\n| Workload | kvlens, ms | transformers, ms | Its mode | Speed-up |\n" + "|---" * 5 + "|"
@@ -325,6 +343,7 @@ def measure(name: str, device: str, modes: list[str], bandwidth: float, rate: fl
         print(f"| {label} | {own * 1e3:.1f} | {rival * 1e3:.1f} | {mode} | {rival / own:.2f} |")
     del theirs
     release_memory()
+    exact &= measure_int8(partial(Ours, config, device), seconds, states)
     return exact and our_error <= their_error
 
 

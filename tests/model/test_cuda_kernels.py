@@ -12,6 +12,7 @@ import torch
 
 from kvlens.engine.sampling import NO_EDITS
 from kvlens.model.batch import Batch, Chunk
+from kvlens.model.int8 import quantize
 from kvlens.model.ops.interface import NO_TOKEN, SCORE, Draw, ExpertWeights
 from kvlens.model.spec import Activation, ExpertsSpec, LinearSpec, Stored
 from support.checkpoints import VOCAB_SIZE, random_model
@@ -39,12 +40,13 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
 
 
 @pytest.mark.parametrize("device", [INTERPRETER, CUDA])
-def test_every_tile_in_use_gives_the_same_bits(device):
+@pytest.mark.parametrize("prepare", [torch.clone, quantize], ids=["16 bits", "int8"])
+def test_every_tile_in_use_gives_the_same_bits(device, prepare):
     ops = shared_ops(device, "bfloat16" if device == "cuda" else "float16")
     generator = torch.Generator().manual_seed(1)
     x, weight = torch.randn(2, 140, 330, generator=generator)
-    matrix, results = ops.matrix(weight, weight[:, 0], gated=True), []
-    for tile in ops.products.tiles:
+    matrix, results = ops.matrix(prepare(weight), weight[:, 0], gated=True), []
+    for tile in ops.products.tiles[matrix.data.dtype]:
         out = placed(ops, x[:, :70])
         ops.products.run(placed(ops, x, ops.dtype), matrix, out, Activation.SILU, True, tile)
         results.append(out)
@@ -63,7 +65,7 @@ def test_a_tile_that_rounds_differently_is_not_used(device, monkeypatch):
         out.view(torch.int32)[5, 5] ^= tile == second
 
     monkeypatch.setattr(Products, "run", rounding)
-    assert new_ops(device, "float32").products.tiles == [first]
+    assert new_ops(device, "float32").products.tiles[torch.float32] == [first]
 
 
 def dots(work):
@@ -79,7 +81,8 @@ def dots(work):
 
 def mixed(ops, logits, live_rows):
     """Rows through three experts, of which each takes two. The rest of the batch is padding."""
-    spec = ExpertsSpec(LinearSpec({"": 3}, 20), 2, True, None, None, Activation.SILU, Stored.APART)
+    router, inner = LinearSpec({"": 3}, 20), LinearSpec({"": 20}, 12)
+    spec = ExpertsSpec(router, 2, True, None, inner, Activation.SILU, Stored.APART)
     up = ops.stack(lambda expert: (noise(3, 24, 20)[expert], None), 3, gated=True)
     down = ops.stack(lambda expert: (noise(3, 20, 12)[expert], None), 3, gated=False)
     batch = Batch(layout_of(ops, [], 256), len(logits), 1)
@@ -94,7 +97,7 @@ def test_experts_give_the_same_bits_in_every_tile(device, monkeypatch):
     ops = shared_ops(device, "bfloat16" if device == "cuda" else "float16")
     wanted = mixed(ops, noise(30, 3), 30)
     monkeypatch.setattr("kvlens.model.ops.cuda.experts.GROUPED_ROWS", 16)  # so that it loops
-    for tile in {tile.rows: tile for tile in ops.products.tiles}.values():
+    for tile in {tile.rows: tile for tile in ops.products.tiles[ops.dtype]}.values():
         monkeypatch.setattr(ops.products, "_choose", mock.Mock(return_value=tile))
         assert mixed(ops, noise(30, 3), 30).equal(wanted)
 

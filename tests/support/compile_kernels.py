@@ -1,6 +1,6 @@
 """Compiles, with no GPU, every kernel that some models would launch on a card.
 
-    python -m support.compile_kernels 90 [SHAPE ...]
+    python -m support.compile_kernels 90 [SHAPE[:int8] ...]
 
 It builds real engines' decoders on the meta device, so kernels get the arguments that they would
 on that card. It prints a JSON line for each. TRITON_INTERPRET must not be set. Shapes
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -44,7 +45,7 @@ OTHER_SHAPES = {
     "odd": AutoConfig.for_model("llama", **ODD, intermediate_size=77, vocab_size=331),
 }
 MOST_ROWS, MAX_TOKENS = 2048, 2048
-# (shape, dtype, the sizes of batch, or None for all)
+# (shape, dtype, the sizes of batch, or None for all). int8 is bfloat16, quantised.
 MODELS = [
     ("8b", torch.bfloat16, None),
     ("0.6b", torch.float32, [1, 2]),
@@ -55,6 +56,7 @@ MODELS = [
     ("gemma-3-1b", torch.float32, [1]),
     ("granite-4-h-small", torch.bfloat16, [1]),
     ("deepseek-v2-6-layers", torch.bfloat16, [1]),
+    ("gpt-oss-20b", torch.int8, [1, MOST_ROWS]),
 ]
 # (shape, dtype, the ranks that share a context), of which only attention is compiled
 ATTENTION = [
@@ -114,11 +116,12 @@ def compile_all(capability, models, attention):
     driver.set_active(absent)
     with mock.patch.object(JITFunction, "run", only_compile):
         for name, dtype, sizes in models:
-            spec, ops = spec_and_ops(name, dtype, card)
+            loader = partial(Loader, quantized=dtype == torch.int8)
+            spec, ops = spec_and_ops(name, torch.bfloat16 if dtype == torch.int8 else dtype, card)
             rows, taps = max(sizes or [MOST_ROWS]), frozenset([len(spec.layers)])
             batch = Batch(Layout(spec, ops, 16, MAX_TOKENS), rows, min(rows, 256))
             ops.logit_rows = 1 if sizes else ops.logit_rows
-            decoder = Decoder(Weights(spec, card, ops, MAX_TOKENS), batch)
+            decoder = Decoder(Weights(spec, card, ops, MAX_TOKENS, loader), batch)
             decoder.sizes = sizes or decoder.sizes
             decoder.attach(Frames(batch.layout, 64).tensor, taps)
             compile_kernels(decoder, taps)
@@ -136,7 +139,8 @@ def stack_bytes(kernel):
 
 
 if __name__ == "__main__":
-    capability, named = int(sys.argv[1]), [(name, torch.bfloat16, None) for name in sys.argv[2:]]
+    capability, shapes = int(sys.argv[1]), (name.partition(":") for name in sys.argv[2:])
+    named = [(name, getattr(torch, dtype or "bfloat16"), None) for name, _, dtype in shapes]
     for kernel in compile_all(capability, named or MODELS, [] if named else ATTENTION):
         spare = CARDS[capability][1] - kernel.metadata.shared
         facts = {"name": kernel.name, "spare_shared_bytes": spare}

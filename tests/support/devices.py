@@ -45,7 +45,8 @@ def tensor_core_dot(builder, left, right, sums, *_):
     a, b = (np.ascontiguousarray(side.data, np.float32) for side in (left, right))
     total = sums.data
     for at in range(0, len(b), 16):
-        total = total + np.einsum("ik,kj->ij", a[:, at : at + 16], b[at : at + 16])
+        terms = np.einsum("ik,kj->ij", a[:, at : at + 16], b[at : at + 16])
+        total = total + terms.astype(total.dtype)  # float32 holds 16 products of int8 exactly
     return type(sums)(total, sums.dtype.scalar)
 
 

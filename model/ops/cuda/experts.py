@@ -132,7 +132,7 @@ class Experts:
         products: Products,
         buffer: Callable[[int, int, torch.dtype], Tensor],
         batch: Batch,
-        shape: torch.Size,  # of the `down` matrices
+        shape: tuple[int, int, int],  # of the `down` weights
         chosen: int,
     ) -> None:
         self._products, self._batch = products, batch

@@ -49,3 +49,8 @@ def aligned(count: int) -> int:
 def power_of_two(count: int) -> int:
     """The least one that is at least `count`."""
     return 1 << (count - 1).bit_length()
+
+
+def warps_for(entries: int) -> int:
+    """For a program that holds this many at once."""
+    return min(max(entries // 256, 1), 16)

@@ -2,11 +2,13 @@
 
 One program owns a tile of the output and walks the whole depth in ascending order: depth is never
 split. Tiles vary with the batch, but only those are used that give the same bits on this card.
+A quantised weight takes the same path, with rows that are first made int8, and sums in int32.
 
 For experts, each row tile is made of one expert's picks, and is multiplied by that one's weights.
 """
 
 import logging
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from kvlens.model.ops.cuda.jit import (
     power_of_two,
     subroutine,
 )
+from kvlens.model.ops.cuda.quantize import Quantizer
 from kvlens.model.ops.interface import Matrix
 from kvlens.model.spec import Activation, ClampedGate
 
@@ -69,6 +72,7 @@ TILES = {
     ),
     4: (Tile(64, 64, 32, 4, 3), Tile(16, 32, 32, 4, 4)),
 }
+TILES[1] = tuple(tile._replace(depth=2 * tile.depth) for tile in TILES[2])
 
 
 @subroutine
@@ -108,6 +112,8 @@ def linear(
     x: Pointer,
     x_stride: Scalar,
     weight: Pointer,  # [expert or head if any, outputs, inputs]; gates and their values alternate
+    row_scales: Pointer,  # both are None unless x and the weight are int8
+    output_scales: Pointer,
     bias: Pointer,
     scale: Scalar,
     alpha: Scalar,  # None unless the gate is a ClampedGate
@@ -145,6 +151,8 @@ def linear(
         weight += expert.to(tl.int64) * outputs * inputs
         if bias is not None:
             bias += expert * outputs
+        if output_scales is not None:
+            output_scales += expert * outputs
     if BY_HEAD:
         head = tl.program_id(1).to(tl.int64)
         x, weight, out = x + head * inputs, weight + head * outputs * inputs, out + head * outputs
@@ -158,17 +166,20 @@ def linear(
         row = tl.load(picks + row)
     xs = x + (row // REPEATS).to(tl.int64)[:, None] * x_stride + step[None, :]
     weights = weight + last_column.to(tl.int64)[None, :] * inputs + step[:, None]
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32 if row_scales is None else tl.int32)
     for at in range(0, inputs, DEPTH):
         if RAGGED:
-            left = tl.load(xs, (step < inputs - at)[None, :], 0.0)
-            right = tl.load(weights, (step < inputs - at)[:, None], 0.0)
+            left = tl.load(xs, (step < inputs - at)[None, :], 0)
+            right = tl.load(weights, (step < inputs - at)[:, None], 0)
         else:
             left, right = tl.load(xs), tl.load(weights)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        sums = tl.dot(left, right, sums, input_precision="ieee", out_dtype=sums.dtype)
         xs += DEPTH
         weights += DEPTH
 
+    if row_scales is not None:
+        sums = sums.to(tl.float32) * tl.load(row_scales + row // REPEATS)[:, None]
+        sums *= tl.load(output_scales + last_column)[None, :]
     if bias is not None:
         sums += tl.load(bias + last_column)[None, :]
     if GATED:
@@ -197,8 +208,9 @@ def arrange(outputs: Tensor, gated: bool) -> Tensor:
 
 class Products:
     def __init__(self, card: Card, dtype: torch.dtype) -> None:
-        self._card, self.dtype = card, dtype
-        self.tiles = self._exact_tiles()
+        self._card, self.dtype, self._quantizer = card, dtype, Quantizer(card.place)
+        # By a weight's dtype. Sums of integers are the same in any tile.
+        self.tiles = {dtype: self._exact_tiles(), torch.int8: self._fitting(TILES[1], torch.int8)}
         self._choose = cache(self._best_tile)
 
     def run(
@@ -217,16 +229,20 @@ class Products:
         counts, picks = routes or (None, None)
         experts, max_rows = routes.picks.shape if routes else (1, 1)
         busy = min(experts, rows)
-        tile = tile or self._choose(rows, outputs, busy, heads)
+        tile = tile or self._choose(matrix.data.dtype, rows, outputs, busy, heads)
         row_tiles = busy + (rows - busy) // tile.rows  # each expert's last may be partly empty
         alpha = limit = None
         if isinstance(activation, ClampedGate):
             alpha, limit = float(activation.alpha), float(activation.limit)
             activation = Activation.NONE
+        row_scales = None
+        if matrix.output_scales is not None:
+            x, row_scales = self._quantizer.run(x, matrix)
         launch(
             linear,
             (row_tiles * ceil_div(outputs, tile.columns), heads),
-            *(x, x.stride(0), matrix.data, matrix.bias, float(matrix.scale), alpha, limit),
+            *(x, x.stride(0), matrix.data, row_scales, matrix.output_scales),
+            *(matrix.bias, float(matrix.scale), alpha, limit),
             *(out, out.stride(0), rows, row_tiles, outputs, inputs),
             *(counts, picks, max_rows, experts),
             EXPERTS=power_of_two(experts),
@@ -240,10 +256,12 @@ class Products:
             COLUMNS=tile.columns,
             DEPTH=tile.depth,
             num_warps=tile.warps,
-            num_stages=min(tile.stages, self._stages_that_fit(tile)),
+            num_stages=min(tile.stages, self._stages_that_fit(tile, x.dtype)),
         )
 
-    def _best_tile(self, rows: int, outputs: int, experts: int, heads: int) -> Tile:
+    def _best_tile(
+        self, dtype: torch.dtype, rows: int, outputs: int, experts: int, heads: int
+    ) -> Tile:
         """The one whose busiest processor loads least: a tile loads `rows + columns` a step."""
         each = ceil_div(rows, experts)
 
@@ -251,11 +269,14 @@ class Products:
             programs = experts * ceil_div(each, tile.rows) * ceil_div(outputs, tile.columns)
             return ceil_div(heads * programs, self._card.processors) * (tile.rows + tile.columns)
 
-        return min(self.tiles, key=cost)
+        return min(self.tiles[dtype], key=cost)
 
-    def _stages_that_fit(self, tile: Tile) -> int:
-        stage_bytes = (tile.rows + tile.columns) * tile.depth * self.dtype.itemsize
+    def _stages_that_fit(self, tile: Tile, dtype: torch.dtype) -> int:
+        stage_bytes = (tile.rows + tile.columns) * tile.depth * dtype.itemsize
         return self._card.shared_bytes // stage_bytes
+
+    def _fitting(self, tiles: Sequence[Tile], dtype: torch.dtype) -> list[Tile]:
+        return [tile for tile in tiles if self._stages_that_fit(tile, dtype) >= 3]
 
     def _exact_tiles(self) -> list[Tile]:
         """Small tiles use other instructions than large ones, which need not round alike."""
@@ -270,9 +291,7 @@ class Products:
 
         first, *others = TILES[self.dtype.itemsize]
         exact, wanted = [first], product(first)
-        for tile in others:
-            if self._stages_that_fit(tile) < 3:
-                continue
+        for tile in self._fitting(others, self.dtype):
             if product(tile).equal(wanted):
                 exact.append(tile)
             else:

@@ -1,6 +1,7 @@
 """`Ops` on a GPU: each op launches Triton kernels, and a forward pass is replayed as a graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from kvlens.model.batch import Batch, Table
 from kvlens.model.device import Device
+from kvlens.model.int8 import Quantized
 from kvlens.model.ops.cuda import graphs, mamba, rows, sampling
 from kvlens.model.ops.cuda.attention_launch import Attention, merge
 from kvlens.model.ops.cuda.card import Card
 from kvlens.model.ops.cuda.experts import Experts
-from kvlens.model.ops.cuda.jit import BUILD, aligned, ceil_div, launch, power_of_two
+from kvlens.model.ops.cuda.jit import BUILD, aligned, ceil_div, launch, power_of_two, warps_for
 from kvlens.model.ops.cuda.linear import Products, arrange
 from kvlens.model.ops.interface import (
     SCORE_WORDS,
@@ -49,22 +51,33 @@ class CudaOps:
         return values.to(self._card.place, torch.float32).contiguous()
 
     def matrix(self, weight: Weight, bias: Tensor | None, gated: bool = False) -> Matrix:
-        assert isinstance(weight, Tensor)
         if bias is not None:
             bias = self.constant(arrange(bias, gated))
-        data = arrange(weight.to(self._card.place, self.dtype), gated).contiguous()
-        return Matrix(data, bias, gated)
+        if not isinstance(weight, Quantized):
+            data = arrange(weight.to(self._card.place, self.dtype), gated).contiguous()
+            return Matrix(data, bias, gated)
+        return Matrix(
+            arrange(weight.values.to(self._card.place), gated),
+            bias,
+            gated,
+            output_scales=self.constant(arrange(weight.output_scales, gated)),
+            input_scales=None
+            if weight.input_scales is None
+            else self.constant(weight.input_scales),
+        )
 
     def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
         first = self.matrix(*read(0), gated)
-        data = first.data.repeat(count, 1, 1)
-        bias = None if first.bias is None else first.bias.repeat(count, 1)
+        stacks: dict[str, Any] = {
+            name: torch.stack([part] * count)
+            for name, part in vars(first).items()
+            if isinstance(part, Tensor)
+        }
         for expert in range(1, count):
             one = self.matrix(*read(expert), gated)
-            data[expert] = one.data
-            if bias is not None and one.bias is not None:
-                bias[expert] = one.bias
-        return Matrix(data, bias, gated)
+            for name, stack in stacks.items():
+                stack[expert] = getattr(one, name)
+        return replace(first, **stacks)
 
     def state_floats(self, spec: MambaSpec) -> int:
         return mamba.state_floats(spec)
@@ -112,7 +125,8 @@ class CudaOps:
     def mix_experts(
         self, x: Tensor, logits: Tensor, experts: ExpertWeights, batch: Batch, out: Tensor, /
     ) -> None:
-        launcher = self._experts(batch, experts.down.data.shape, experts.spec.chosen)
+        spec = experts.spec
+        launcher = self._experts(batch, (spec.count, x.shape[1], spec.down.inputs), spec.chosen)
         launcher.run(x, logits, experts, out)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
@@ -162,14 +176,10 @@ class CudaOps:
 def _each_row(kernel: Any, x: Tensor, between: list[Any], out: Tensor, **settings: Any) -> None:
     width = power_of_two(out.shape[1])
     arguments = x, x.stride(0), *between, out, out.stride(0), out.shape[1]
-    launch(kernel, (len(out),), *arguments, WIDTH=width, num_warps=_warps(width), **settings)
+    launch(kernel, (len(out),), *arguments, WIDTH=width, num_warps=warps_for(width), **settings)
 
 
 def _each_logits_row(kernel: Any, logits: Tensor, *rest: Tensor, **settings: Any) -> None:
     lanes = min(power_of_two(logits.shape[1]), LOGIT_LANES)
     arguments = logits, logits.stride(0), logits.shape[1], *rest
-    launch(kernel, (len(logits),), *arguments, LANES=lanes, num_warps=_warps(lanes), **settings)
-
-
-def _warps(entries: int) -> int:
-    return min(max(entries // 256, 1), 16)
+    launch(kernel, (len(logits),), *arguments, LANES=lanes, num_warps=warps_for(lanes), **settings)
