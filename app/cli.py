@@ -72,6 +72,11 @@ main.add_command(replay)
 @flag("--device", "Where the model runs.", type=click.Choice(["auto", "cpu", "cuda"]))
 @flag("--dtype", "Of weights and the cache.", type=click.Choice(["bfloat16", "float32"]))
 @flag(
+    "--quantization",
+    "Multiply in 8 bits: faster and smaller, and a little less accurate.",
+    type=click.Choice(["int8"]),
+)
+@flag(
     "--load-format", "dummy is random weights.", type=click.Choice(["auto", "safetensors", "dummy"])
 )
 @flag("--threads", "For the CPU kernels; by default one for each core.", type=POSITIVE)

@@ -64,6 +64,8 @@ def _build(config: EngineConfig, ops: Ops | None, world: "World | None") -> Engi
     stamps = file_stamps(config)
     spec, size = read_spec(Path(config.model_folder)), config.block_size
     max_tokens, layers = _context_length(config, spec), _cached_layers(config, spec)
+    if config.quantization:
+        log.info("Quantising the weights to %s", config.quantization)
     model = _load(config, spec, ops, world)
     decoder, ops, head = model.decoder, model.target.ops, None
     max_rows, max_sequences = decoder.batch.max_rows, decoder.batch.max_chunks
