@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     choices = ["off", "auto", "ngram", "eagle"]
     parser.addoption("--speculator", choices=choices, default="off", help="for test_exactness.py")
     parser.addoption("--layout", help="TENSOR,CONTEXT parallel sizes, for test_exactness.py")
+    parser.addoption("--quantization", choices=["int8"], help="for test_exactness.py")
     parser.addoption("--sweep", action="store_true", help="also run the cases that CI leaves out")
 
 
@@ -71,9 +72,10 @@ def start(request, device):
     """Builds an engine for a checkpoint's folder, on each device in turn."""
     from support.engines import new_engine
 
+    settings = {"device": device, "quantization": request.config.getoption("quantization")}
     if layout := request.config.getoption("layout"):
         from support.ranks import in_layout
 
         ranks, context_ranks = map(int, layout.split(","))
-        return partial(in_layout, ranks=ranks, context_ranks=context_ranks, device=device)
-    return partial(new_engine, device=device, threads=1)  # the other core has another test
+        return partial(in_layout, ranks=ranks, context_ranks=context_ranks, **settings)
+    return partial(new_engine, threads=1, **settings)  # the other core has another test

@@ -7,10 +7,11 @@ import torch
 from torch.nn import functional
 
 from kvlens.model.batch import Batch, Chunk
+from kvlens.model.int8 import quantize
 from kvlens.model.ops.interface import ExpertWeights
 from kvlens.model.spec import Activation, ClampedGate, ExpertsSpec, LinearSpec, Stored
 from support.devices import OP_DEVICES
-from support.ops import NO_PAGES, check_close, layout_of, noise, placed
+from support.ops import NO_PAGES, check_close, layout_of, noise, placed, variation
 
 pytestmark = pytest.mark.parametrize("device", OP_DEVICES)
 
@@ -19,7 +20,14 @@ WIDTH, INNER, SCALE = 75, 41, 0.25
 
 class Mixing:
     def __init__(
-        self, ops, count, chosen, renormalize=True, activation=Activation.SILU, groups=(1, 1)
+        self,
+        ops,
+        count,
+        chosen,
+        renormalize=True,
+        activation=Activation.SILU,
+        groups=(1, 1),
+        prepare=torch.clone,
     ):
         self.ops, bias = ops, isinstance(activation, ClampedGate)
         shapes = (count, WIDTH), (2 * INNER, WIDTH), (WIDTH, INNER)
@@ -31,7 +39,9 @@ class Mixing:
         self.down = noise(count, WIDTH, INNER) / 8, noise(count, WIDTH) * bias
 
         def stack(weights, biases, gated):
-            return ops.stack(lambda e: (weights[e], biases[e] if bias else None), count, gated)
+            return ops.stack(
+                lambda e: (prepare(weights[e]), biases[e] if bias else None), count, gated
+            )
 
         down = replace(stack(*self.down, False), scale=SCALE)
         self.weights = ExpertWeights(self.spec, stack(*self.up, True), down)
@@ -91,6 +101,18 @@ def test_experts(ops, rows, settings):
     check_close(whole, mixing.reference(x, logits), ops.operand_dtype)
     for count in (1, 7):
         assert mixing.step(x[-count:], logits[-count:]).equal(whole[-count:])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, about the padding
+@pytest.mark.parametrize(("rows", "count"), [(9, 5), variation(150, 2)])
+def test_int8_experts(ops, costly, rows, count):
+    mixing = Mixing(ops, count, 2, activation=ClampedGate(1.702, 2.0), prepare=quantize)
+    x, logits = noise(rows, WIDTH), noise(rows, count)
+    whole, added = mixing.step(x, logits), mixing.reference(x, logits) - x
+    errors = (whole - x - added).norm(dim=1) / added.norm(dim=1)
+    assert 0.005 < errors.min() < errors.max() < 0.04
+    x[0], padding = torch.nan, 3 if ops.batch_sizes(2) else 0
+    assert mixing.step(x[:7], logits[:7], padding)[1:].equal(whole[1:7])
 
 
 groups = pytest.mark.parametrize("groups", [(1, 1), (3, 1)], ids=str)

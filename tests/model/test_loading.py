@@ -211,7 +211,7 @@ def test_the_fingerprint_changes_only_when_bits_can():
 
     assert fingerprint() == fingerprint(block_size=64, partial_reuse=False, threads=1)
     others = fingerprint("yarn"), fingerprint(dtype="float32"), fingerprint(load_format="dummy")
-    assert len({fingerprint(), *others}) == 4
+    assert len({fingerprint(), fingerprint(quantization="int8"), *others}) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A decoder with no engine, whose frames are shuffled and hold NaN until they are written."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -8,6 +10,7 @@ from kvlens.model.batch import Batch, Chunk, Pages, States
 from kvlens.model.checkpoint import SafetensorsCheckpoint
 from kvlens.model.decoder import Decoder, Weights
 from kvlens.model.layout import Layout
+from kvlens.model.loader import Loader
 from kvlens.model.storage import Frames
 from support.checkpoints import MAX_TOKENS
 
@@ -15,10 +18,13 @@ SEQUENCES, STATES = 3, 24  # that the frames have room for
 
 
 class Bare:
-    def __init__(self, folder, ops, block_size=16, rows=MAX_TOKENS, checkpoint=None):
+    def __init__(
+        self, folder, ops, block_size=16, rows=MAX_TOKENS, checkpoint=None, quantized=False
+    ):
         spec = read_spec(folder)
         self.layout = layout = Layout(spec, ops, block_size, MAX_TOKENS)
-        weights = Weights(spec, checkpoint or SafetensorsCheckpoint(folder), ops, MAX_TOKENS)
+        checkpoint = checkpoint or SafetensorsCheckpoint(folder)
+        weights = Weights(spec, checkpoint, ops, MAX_TOKENS, partial(Loader, quantized=quantized))
         self.decoder = Decoder(weights, Batch(layout, rows, 8))
         count = SEQUENCES * layout.tables * MAX_TOKENS // block_size + STATES * layout.state_frames
         self.frames = Frames(layout, 1 + count)

@@ -197,6 +197,7 @@ def test_only_the_same_weights_and_settings_hit(tmp_path):
     assert (hit(), hit(tiny("llama"), cache_tokens=1024, max_model_len=500)) == (0, 70)
     heads = tiny_head("llama"), tiny_head("llama", norm_before_residual=False)
     changes = [{"block_size": 32}, {"hidden_layers": (1,)}, {"hidden_layers": (2,)}]
+    changes += [{"quantization": "int8"}]
     changes += [{"dtype": "float32"}, *({"speculator": str(head)} for head in heads)]
     assert [hit(**change) for change in changes] == [0] * len(changes)
 
