@@ -21,6 +21,7 @@ from kvlens.model.ops.cpu.simd import (
     exp2,
     first_lanes,
     fma,
+    keep_bits,
     lane_max,
     lane_sum,
     load,
@@ -308,12 +309,11 @@ def _mix_tiles(
 def _select_values(values: Pointer, dim: int, low: int, high: int, out: Pointer) -> None:
     """Copy a tile's values, as zeros outside tokens `low` to `high`: a stale NaN times 0 is NaN."""
     steps = steps_per_line(values)
-    source, target = pointer_to(values, np.uint32(0)), pointer_to(out, np.uint32(0))
-    for line in range(dim // steps):
-        token = line % (TILE // steps) * steps
+    source, target = pointer_to(values, np.float32(0)), pointer_to(out, np.float32(0))
+    for token in range(0, TILE, steps):
         mask = np.uint32(_low_bits(high - token, steps) & ~_low_bits(low - token, steps))
-        for lane in range(line * LANES, (line + 1) * LANES):
-            target[lane] = source[lane] & mask
+        for at in range(token // steps * LANES, dim * TILE // steps, TILE // steps * LANES):
+            store(target + at, keep_bits(load(source + at), mask))
 
 
 @inlined

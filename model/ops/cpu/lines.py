@@ -4,7 +4,7 @@ A word holds one step of depth in float32, two in bfloat16, or four in int8. Sum
 int32 for int8.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,8 @@ from kvlens.model.ops.cpu.simd import (
     emit_splat,
 )
 
-BYTES, HALVES = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(HALF, 2 * LANES)
+BYTE = ir.IntType(8)
+BYTES, HALVES = ir.VectorType(BYTE, 4 * LANES), ir.VectorType(HALF, 2 * LANES)
 Add = Callable[[Any, Value, Value, Value], Value]  # (builder, sums, a word of x, weights)
 
 
@@ -49,11 +50,12 @@ _NO_DOT = IntegerDot("", LANES, torch.int8, 0)
 INTEGER_DOT = next((dot for need, dot in _INTEGER_DOTS.items() if need in FEATURES), _NO_DOT)
 
 
-def stored_bytes(values: torch.Tensor) -> torch.Tensor:
-    """Weights of [outputs, depth] in int8, as the instruction wants them."""
-    if INTEGER_DOT.operand == torch.int16:  # a word's even bytes are its first two steps
-        values = values.view(-1, 2, 2).mT.reshape(values.shape)
-    return (values.view(torch.uint8) + INTEGER_DOT.offset).view(torch.int8)
+def adapt_bytes(lines: torch.Tensor) -> None:
+    """Rewrite lines of int8 weights, in place, as the instruction wants them."""
+    lines.view(torch.uint8).add_(INTEGER_DOT.offset)
+    if INTEGER_DOT.operand == torch.int16:  # each column's first two steps, then its others
+        pairs = lines.view(torch.int16).view(-1, LANES, 2)
+        pairs.copy_(pairs.mT.contiguous().view_as(pairs))
 
 
 def emit_line(
@@ -77,9 +79,10 @@ def emit_line(
     elif kinds == (types.int8, types.int8):
         accumulate(words, 0, _dot_bytes if INTEGER_DOT.name else _multiply_add_bytes)
     elif kinds == (types.int16, types.int8):
-        halves = [b.bitcast(word, HALVES) for word in words]
-        accumulate([b.and_(half, HALVES(255)) for half in halves], 0, _dot_halves)
-        accumulate([b.lshr(half, HALVES(8)) for half in halves], 1, _dot_halves)
+        for half in (0, 1):
+            starts = (b.gep(line, [INT(half * 2 * LANES)]) for line in lines)
+            narrow = (emit_read(b, start, ir.VectorType(BYTE, 2 * LANES)) for start in starts)
+            accumulate([b.zext(weights, HALVES) for weights in narrow], half, _dot_halves)
     else:
         accumulate(words, 0, _multiply_add)
 
@@ -95,11 +98,17 @@ def _dot_bfloat16(b: Any, total: Value, *pairs: Value) -> Value:
 
 
 def _dot_bytes(b: Any, total: Value, x: Value, w: Value) -> Value:
-    return _integer_dot(b, total, b.bitcast(w, BYTES), b.bitcast(x, BYTES))
+    registers = _registers(b, total, b.bitcast(w, BYTES), b.bitcast(x, BYTES))
+    return _joined(b, [emit_call(b, INTEGER_DOT.name, own[0].type, *own) for own in registers])
 
 
 def _dot_halves(b: Any, total: Value, x: Value, w: Value) -> Value:
-    return b.add(total, _integer_dot(b, w, b.bitcast(x, HALVES)))
+    results = []
+    for before, *factors in _registers(b, total, w, b.bitcast(x, HALVES)):
+        after = b.add(before, emit_call(b, INTEGER_DOT.name, before.type, *factors))
+        # No instruction: it keeps LLVM from regrouping the additions, which spills registers.
+        results.append(b.asm(ir.FunctionType(after.type, [after.type]), "", "=v,0", [after], True))
+    return _joined(b, results)
 
 
 def _multiply_add_bytes(b: Any, total: Value, x: Value, w: Value) -> Value:
@@ -109,18 +118,16 @@ def _multiply_add_bytes(b: Any, total: Value, x: Value, w: Value) -> Value:
     return total
 
 
-def _integer_dot(b: Any, *operands: Value) -> Value:
-    """The instruction, on each register's worth of the operands."""
-    name, lanes = INTEGER_DOT[:2]
-    results = []
-    for piece in range(LANES // lanes):
-        sizes = [operand.type.count * lanes // LANES for operand in operands]
-        pieces = [
-            emit_shuffle(b, operand, operand, range(piece * size, (piece + 1) * size))
-            for operand, size in zip(operands, sizes, strict=True)
-        ]
-        results.append(emit_call(b, name, ir.VectorType(INT, lanes), *pieces))
-    while len(results) > 1:
-        pairs = zip(results[::2], results[1::2], strict=True)
-        results = [emit_shuffle(b, x, y, range(2 * x.type.count)) for x, y in pairs]
-    return results[0]
+def _registers(b: Any, *vectors: Value) -> Iterator[list[Value]]:
+    """The vectors' first parts, then their second, in the size that INTEGER_DOT takes."""
+    count = LANES // INTEGER_DOT.lanes
+    for part in range(count):
+        sizes = ((whole, whole.type.count // count) for whole in vectors)
+        yield [emit_shuffle(b, x, x, range(part * size, (part + 1) * size)) for x, size in sizes]
+
+
+def _joined(b: Any, parts: list[Value]) -> Value:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [emit_shuffle(b, x, y, range(2 * x.type.count)) for x, y in pairs]
+    return parts[0]

@@ -27,7 +27,7 @@ from kvlens.model.ops.cpu import (
     spans,
 )
 from kvlens.model.ops.cpu.jit import BUILD, NATIVE_BFLOAT16
-from kvlens.model.ops.cpu.lines import INTEGER_DOT, stored_bytes
+from kvlens.model.ops.cpu.lines import INTEGER_DOT, adapt_bytes
 from kvlens.model.ops.cpu.program import Call, Kernel, Program, Step, Threads, link
 from kvlens.model.ops.cpu.simd import LANES
 from kvlens.model.ops.cpu.tile import PANEL
@@ -98,11 +98,13 @@ class CpuOps:
             if isinstance(weight, Quantized):
                 scales.append(linear.arrange(weight.output_scales, gated))
                 input_scales = weight.input_scales
-                weight, dtype = stored_bytes(weight.values), torch.int8
+                weight, dtype = weight.values, torch.int8
             words = linear.pack(weight, gated, dtype)
             if expert == 0:
                 data = self._arena.allocate((count, *words.shape), torch.int32)
             data[expert] = words
+            if dtype == torch.int8:
+                adapt_bytes(data[expert])
             if bias is not None:
                 biases.append(linear.arrange(bias, gated))
         return Matrix(

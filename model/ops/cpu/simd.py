@@ -186,6 +186,14 @@ def first_lanes(_: Any, count: Any, x: Any, other: Any) -> Any:
 
 
 @intrinsic
+def keep_bits(_: Any, x: Any, mask: Any) -> Any:
+    """The bits of each lane that are set in `mask`."""
+    return vector(vector, types.uint32), lambda c, b, s, a: b.bitcast(
+        b.and_(b.bitcast(a[0], INTS), emit_splat(b, a[1])), FLOATS
+    )
+
+
+@intrinsic
 def where_above(_: Any, x: Any, y: Any, then: Any, otherwise: Any) -> Any:
     return vector(x, y, then, otherwise), lambda c, b, s, a: b.select(
         b.fcmp_ordered(">", a[0], a[1]), a[2], a[3]
