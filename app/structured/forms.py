@@ -42,6 +42,7 @@ def text_form(
         kind = param.rpartition(".")[2]
         if isinstance(value, list):
             value = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+            value = value.replace("\x7f", r"\u007f")  # Lark refuses it bare, and JSON leaves it so
         if isinstance(value, str) and len(value) > limits.GRAMMAR_CHARACTERS and kind != "json":
             raise refusal(param, f"It may have {limits.GRAMMAR_CHARACTERS} characters")
         match kind:

@@ -69,6 +69,7 @@ def test_json(server, body, schema):
     ("outputs", "pattern"),
     [
         ({"regex": r"\d{3}/é"}, "[0-9]{3}/é"),
+        ({"choice": ["a\x7f"]}, "a\x7f"),
         ({"choice": ["yes", 'n"o', "<|end|>"]}, r'yes|n"o|<\|end\|>'),
         ({"grammar": 'start: "a" <|start|> "b"'}, "ab"),
         ({"grammar": 'start: "a" B\nB: /[bc]{2}/'}, "a[bc]{2}"),
