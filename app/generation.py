@@ -1,5 +1,6 @@
 """What completions and chat share: engine requests from a body, and a reply from their updates."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -16,6 +17,7 @@ from kvlens.app.prompts import Prompt
 from kvlens.app.responses import (
     EventStream,
     Json,
+    as_float32,
     as_numbers,
     check_hidden_size,
     json_response,
@@ -24,6 +26,8 @@ from kvlens.app.schemas import GenerationBody
 from kvlens.app.service import Call
 from kvlens.app.structured.replies import Reply
 from kvlens.engine.request import HiddenQuery, Prefill, Request, Sampling, Stops, Update
+
+ENTRIES_ON_THE_LOOP = 4096  # of logprobs: a few milliseconds' work
 
 
 @dataclass
@@ -79,7 +83,8 @@ class Generation(ABC):
 
     async def whole(self) -> Json:
         """The answer to a body that does not ask for a stream."""
-        return self._response(await self._call.finish(self._requests)) | {"usage": self._usage()}
+        response = await self._built(await self._call.finish(self._requests))
+        return response | {"usage": self._usage()}
 
     def chunks(self) -> AsyncGenerator[list[Json], None]:
         """The answer to one that does, in batches. Close it to abort."""
@@ -89,15 +94,20 @@ class Generation(ABC):
     async def _chunks(self) -> AsyncGenerator[list[Json], None]:
         async with aclosing(self._call.stream(self._requests)) as batches:
             async for updates in batches:
-                yield [self._chunk(update) for update in updates]
+                yield [await self._chunk(update) for update in updates]
         if self._body.stream_options.include_usage:
             yield [self._response([]) | {"usage": self._usage()}]
 
-    def _chunk(self, update: Update) -> Json:
-        chunk, options = self._response([update]), self._body.stream_options
+    async def _chunk(self, update: Update) -> Json:
+        chunk, options = await self._built([update]), self._body.stream_options
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
+
+    async def _built(self, updates: list[Update]) -> Json:
+        if updates[0].hidden or sum(map(_logprob_entries, updates)) > ENTRIES_ON_THE_LOOP:
+            return await asyncio.to_thread(self._response, updates)
+        return self._response(updates)
 
     def _response(self, updates: list[Update]) -> Json:
         response: Json = self._head | {"choices": []}
@@ -114,12 +124,17 @@ class Generation(ABC):
             if self._body.return_token_ids:
                 fields["token_ids"] = update.tokens
             for rows in update.hidden.values():
-                fields["hidden_states"] = as_numbers(rows)
+                fields["hidden_states"] = as_numbers(as_float32(rows))
             response["choices"].append(fields)
         return response
 
     def _usage(self) -> Json:
         return self._call.usage(self._prompt_tokens, self._cached_tokens, self._completion_tokens)
+
+
+def _logprob_entries(update: Update) -> int:
+    parts = update.scores, update.prefill.scores if update.prefill else []
+    return sum(len(scores) * (1 + len(scores[0].top_ids)) for scores in parts if scores)
 
 
 def _requests(

@@ -12,48 +12,54 @@ class CompletionLogprobs:
     """For one choice. It keeps count of where in the choice's text the next token starts."""
 
     def __init__(self, vocabulary: Vocabulary, alternatives: int, skip_special: bool) -> None:
-        self._piece, self._alternatives = vocabulary.piece, alternatives
+        self._piece, self._ranks = vocabulary.piece, tuple(range(alternatives))
         self._hidden = vocabulary.special if skip_special else {}
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._offset = 0
         self._columns = self._empty()
 
     def add_prompt(self, tokens: Sequence[int], scores: Sequence[Score], text: str) -> None:
-        for token, score in zip(tokens, [None, *scores], strict=True):
-            self._add(token, score)
-            piece = self._decode(self._piece(token)[1])
+        offset, offsets = 0, self._columns["text_offset"]
+        for data in self._add(tokens, [None, *scores]):
+            offsets.append(offset)
+            piece = self._decode(data)
             # The tokenizer may have added a token, or a space, that the text does not have.
-            for form in (piece, piece.removeprefix(" ")):
-                if text.startswith(form, self._offset):
-                    self._offset += len(form)
-                    break
+            if text.startswith(piece, offset) or text.startswith(
+                piece := piece.removeprefix(" "), offset
+            ):
+                offset += len(piece)
         self._decode(b"", True)
         self._offset = len(text)
 
     def add_generated(self, tokens: Sequence[int], scores: Sequence[Score]) -> None:
-        for token, score in zip(tokens, scores, strict=True):
-            self._add(token, score)
+        for token, data in zip(tokens, self._add(tokens, scores), strict=True):
+            self._columns["text_offset"].append(self._offset)
             if token not in self._hidden:
-                self._offset += len(self._decode(self._piece(token)[1]))
+                self._offset += len(self._decode(data))
 
     def take(self) -> Json:
         columns, self._columns = self._columns, self._empty()
         return columns
 
-    def _add(self, token: int, score: Score | None) -> None:
-        name = self._piece(token)[0]
-        top: Json | None = None
-        if score is not None:
-            top = {}
-            for other, logprob in zip(
-                score.top_ids[: self._alternatives], score.top_logprobs, strict=False
-            ):
-                top.setdefault(self._piece(other)[0], logprob)
-            top.setdefault(name, score.logprob)
-        self._columns["tokens"].append(name)
-        self._columns["token_logprobs"].append(score and score.logprob)
-        self._columns["top_logprobs"].append(top)
-        self._columns["text_offset"].append(self._offset)
+    def _add(self, tokens: Sequence[int], scores: Sequence[Score | None]) -> list[bytes]:
+        """All columns but the offsets, for which it returns each token's bytes."""
+        pieces = list(map(self._piece, tokens))
+        names = [name for name, _ in pieces]
+        self._columns["tokens"] += names
+        self._columns["token_logprobs"] += [score and score.logprob for score in scores]
+        self._columns["top_logprobs"] += map(self._top, names, scores)
+        return [data for _, data in pieces]
+
+    def _top(self, name: str, score: Score | None) -> Json | None:
+        """Of tokens with one name, the likeliest stands."""
+        if score is None:
+            return None
+        logprob, _, ids, logprobs = score
+        top: Json = {}
+        for rank in self._ranks[: len(ids)]:
+            top.setdefault(self._piece(ids[rank])[0], logprobs[rank])
+        top.setdefault(name, logprob)
+        return top
 
     @staticmethod
     def _empty() -> Json:

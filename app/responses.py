@@ -15,6 +15,7 @@ from kvlens.app.errors import ApiError
 from kvlens.engine.request import Rows
 
 Json = dict[str, Any]
+VALUES_AT_ONCE = 1 << 14
 
 
 def _dumps(value: Any) -> bytes:
@@ -67,9 +68,14 @@ def as_float32(rows: Rows) -> NDArray[np.float32]:
     return bits.view(np.float32).reshape(rows.shape)
 
 
-def as_numbers(rows: Rows) -> NDArray[np.float64]:
-    """Widened, so that a client that parses doubles gets the very same values."""
-    return as_float32(rows).astype(np.float64)
+def as_numbers(values: NDArray[np.float32]) -> orjson.Fragment:
+    """Widened, so that a client that parses doubles gets the very same values.
+
+    orjson holds the GIL, so it gets a few rows at a time.
+    """
+    step = max(VALUES_AT_ONCE // values[0].size, 1)
+    parts = (values[at : at + step].astype(np.float64) for at in range(0, len(values), step))
+    return orjson.Fragment(b"[%b]" % b",".join([_dumps(part)[1:-1] for part in parts]))
 
 
 def check_hidden_size(values: int, as_text: bool, param: str, advice: str) -> None:

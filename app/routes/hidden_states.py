@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kvlens.app.errors import ApiError
 from kvlens.app.prompts import Prompt
-from kvlens.app.responses import Json, as_float32, check_hidden_size, json_response
+from kvlens.app.responses import Json, as_float32, as_numbers, check_hidden_size, json_response
 from kvlens.app.schemas import HiddenQueryBody, HiddenStatesBody, PromptBody
 from kvlens.app.service import Call
 from kvlens.engine import request as engine
@@ -101,11 +101,9 @@ def hidden_query(body: HiddenQueryBody, layers: dict[str, int], length: int) -> 
 
 
 def encoded(values: NDArray[np.float32], encoding_format: str) -> str | orjson.Fragment:
-    """Numbers are widened, so that a client that parses doubles gets the very same values."""
     if encoding_format == "base64":
         return base64.b64encode(values.data).decode()
-    wide = values.astype(np.float64)
-    return orjson.Fragment(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))
+    return as_numbers(values)
 
 
 def _data(prompts: list[Prompt], named: list[Layers], encoding_format: str) -> list[Json]:

@@ -50,6 +50,7 @@ def streamed(server, path, **body):
         ("/v1/completions", {"prompt": ["Hi", "é€"], "n": 2, "echo": True, "logprobs": 2}),
         ("/v1/completions", {"prompt": [1, 2], "prompt_logprobs": 1, "return_token_ids": True}),
         ("/v1/completions", {"prompt": "Hi", "echo": True, "logprobs": 0, "max_tokens": 0}),
+        ("/v1/completions", {"prompt": "é" * 150, "echo": True, "logprobs": 20}),  # off the loop
         ("/v1/completions", {"prompt": "Hi", "stop": ["aab", "bbb"], **only(97, 98)}),
         ("/v1/completions", {"prompt": "Hi", "return_hidden_states": True}),
         ("/v1/chat/completions", {"messages": HELLO, "n": 3, "logprobs": True, "top_logprobs": 2}),

@@ -58,12 +58,13 @@ def test_pooling_and_positions(server, layer):
 
 @pytest.mark.parametrize("pooling", ["none", "last", "mean"])
 def test_encodings_agree(server, pooling):
-    body = {"prompt": [TEXT, "Hi"], "layers": [0, 3, -1], "pooling": pooling}
+    long = TEXT * 10  # its numbers are written in several parts
+    body = {"prompt": [long, "Hi"], "layers": [0, 3, -1], "pooling": pooling}
     plain, packed = ask(server, **body), ask(server, encoding_format="base64", **body)
     binary = server.http.post("/v1/hidden_states", json=body | {"encoding_format": "safetensors"})
     tensors = safetensors.torch.load(binary.content)
     assert len(tensors) == 6
-    assert [item["token_ids"] for item in plain["data"]] == [[*TEXT.encode()], [*b"Hi"]]
+    assert [item["token_ids"] for item in plain["data"]] == [[*long.encode()], [*b"Hi"]]
     for index, item in enumerate(plain["data"]):
         for name, rows in item["hidden_states"].items():
             data = base64.b64decode(packed["data"][index]["hidden_states"][name])
