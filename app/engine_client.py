@@ -5,7 +5,6 @@ import itertools
 import logging
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -18,7 +17,7 @@ from kvlens.app.progress import Progress
 from kvlens.cache.events import Event
 from kvlens.cache.hashing import Namespace
 from kvlens.engine import messages
-from kvlens.engine.config import EngineConfig, EngineInfo
+from kvlens.engine.config import EngineInfo
 from kvlens.engine.request import Counters, Request, Update
 from kvlens.errors import ConfigError
 
@@ -34,29 +33,19 @@ class Inbox:
         self._observe = observe
 
     def put(self, update: Update) -> None:
+        self.arrived.set()  # first, so that the caller is served before work that is put off
         try:
             self._observe(update)
         except Exception:  # bookkeeping must not stop the reports of every request
             log.exception("Could not record a request")
         update.merge_into(self.updates)
-        self.arrived.set()
 
 
 class EngineClient:
     info: EngineInfo  # once connected
 
-    def __init__(self, config: EngineConfig) -> None:
-        """Starts the process, which loads the model while the caller goes on."""
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kvlens.engine.process", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-            )
-        assert self.process.stdin is not None
-        with self.process.stdin as pipe:  # any user can read arguments, and it may hold a password
-            pipe.write(msgspec.json.encode(config))
+    def __init__(self, process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+        self.process, self._socket = process, connection
         self.counters = Counters()
         self.alive = False
         self.on_event: Callable[[Namespace, Event], None] = lambda namespace, event: None
@@ -122,7 +111,7 @@ class EngineClient:
         inbox, unfinished = Inbox(observe), len(requests)
         try:
             self._inboxes.update((request.id, inbox) for request in requests)
-            self.tell(messages.Submit(requests))
+            self.tell(messages.Submit.packed(requests))
             self._progress.expect()
             while unfinished:
                 await inbox.arrived.wait()

@@ -1,10 +1,13 @@
 """Starts the two processes. What can fail quickly goes first, and slow imports go last."""
 
+import gc
 import os
 import signal
 import socket
+import subprocess
 import sys
 
+import msgspec
 import uvloop
 
 from kvlens.app.settings import Settings
@@ -40,8 +43,6 @@ def bind(settings: Settings) -> socket.socket:
 
 def launch(name: str, settings: Settings, config: EngineConfig, port: socket.socket) -> bool:
     """Serve until stopped. False if the engine died."""
-    from kvlens.app.engine_client import EngineClient
-
     if (launched := torchrun.launched()) and launched.ranks != config.tensor_parallel_size:
         raise ConfigError(
             f"torchrun started {launched.ranks} ranks, "
@@ -51,13 +52,30 @@ def launch(name: str, settings: Settings, config: EngineConfig, port: socket.soc
     # uvicorn raises the signal again once it has drained. Exit by way of the `finally` below.
     for number in (signal.SIGTERM, signal.SIGINT):  # a shell's `&` leaves SIGINT ignored
         signal.signal(number, lambda *_: sys.exit(0))
-    engine = EngineClient(config)
+    process, connection = _start_engine(config)
     # transformers would load torch, which takes seconds and 225 MiB. Only the engine needs it.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
+        gc.disable()  # until it is serving
+        from kvlens.app.engine_client import EngineClient
         from kvlens.app.server import serve  # takes seconds, which the engine spends loading
 
-        return uvloop.run(serve(name, settings, config, engine, port))
+        return uvloop.run(serve(name, settings, config, EngineClient(process, connection), port))
     finally:
-        engine.stop()
+        process.kill()
+        process.wait()
+
+
+def _start_engine(config: EngineConfig) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvlens.engine.process", str(theirs.fileno())],
+            stdin=subprocess.PIPE,
+            pass_fds=[theirs.fileno()],
+        )
+    assert process.stdin is not None
+    with process.stdin as pipe:  # any user can read arguments, and it may hold a password
+        pipe.write(msgspec.json.encode(config))
+    return process, ours

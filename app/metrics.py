@@ -136,7 +136,7 @@ class Metrics:
             return family.labels(*labels)
 
         self._first_token = histogram("time_to_first_token_seconds", "Arrival to first output.")
-        self._between_tokens = histogram("inter_token_latency_seconds", "One output to the next.")
+        self._between_tokens = histogram("inter_token_latency_seconds", "One token to the next.")
         self._whole = histogram("e2e_request_latency_seconds", "Arrival to finish.")
         self._queue = histogram("request_queue_time_seconds", "Time waiting to start.")
         self._prefill = histogram("request_prefill_time_seconds", "Start to first output.")
@@ -171,7 +171,8 @@ class Metrics:
                 self._queue.observe(update.prefill.queued_seconds)
                 self._prefill.observe(now - arrived_at - update.prefill.queued_seconds)
             elif update.tokens:
-                self._between_tokens.observe(now - latest[update.id])
+                for _ in update.tokens:  # several may come at once
+                    self._between_tokens.observe((now - latest[update.id]) / len(update.tokens))
             latest[update.id] = now
             if update.finish_reason:
                 self._finished[update.finish_reason].inc()

@@ -116,6 +116,7 @@ async def serve(
     gc.freeze()
     # Or the objects of one large answer would set off a collection of the whole history.
     gc.set_threshold(30_000)
+    gc.enable()
     host, number = port.getsockname()[:2]
     try:
         port.listen(server.config.backlog)

@@ -1,5 +1,6 @@
 """What every route works with: the one served model."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
@@ -148,7 +149,7 @@ class Call:
             time.time(),
             prompts,
         )
-        messages = body.messages or ()
+        messages, soon = body.messages or (), asyncio.get_running_loop().call_soon
         return Tracker(
-            self.service.traffic, record, requests, messages, self._arrived_at, body.tools
+            self.service.traffic, record, requests, messages, self._arrived_at, body.tools, soon
         )

@@ -1,10 +1,12 @@
 """What the server and the engine process say to each other: length-prefixed MessagePack.
 
 The server sends `Start` and gets `Ready` or `Refused`. From then on it sends commands, and gets a
-`Report` after each step.
+`Report` after each step, or after several quick ones.
 """
 
 import struct
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -37,6 +39,17 @@ class Refused(Message):
 
 class Submit(Message):
     requests: list[Request]
+
+    @classmethod
+    def packed(cls, requests: list[Request]) -> "Submit":
+        """A prompt's later choices follow its first, so they need not repeat its tokens."""
+        return cls([replace(each, prompt=[]) if each.choice else each for each in requests])
+
+    def unpacked(self) -> Iterator[Request]:
+        prompt: list[int] = []
+        for request in self.requests:
+            prompt = request.prompt or prompt
+            yield replace(request, prompt=prompt) if request.choice else request
 
 
 class Abort(Message):

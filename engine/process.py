@@ -11,7 +11,7 @@ import signal
 import socket
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from tokenizers import Tokenizer
@@ -19,6 +19,7 @@ from tokenizers import Tokenizer
 from kvlens.engine import messages
 from kvlens.engine.config import EngineConfig
 from kvlens.engine.queries import Answerer
+from kvlens.engine.reporter import Reporter
 from kvlens.errors import ConfigError
 from kvlens.logs import configure_logging
 
@@ -56,35 +57,30 @@ class Channel:
         return data
 
 
-def serve(engine: "Engine", channel: Channel) -> None:
+def serve(engine: "Engine", channel: Channel, reporter: Reporter) -> None:
     decoder, answer = msgspec.msgpack.Decoder(messages.Command), Answerer(engine).answer
     stop_answering_at = 0.0
-
-    def report(**news: Any) -> None:
-        events = engine.cache.events
-        news |= {"events": events.take(), "kv_events": events.take_journal()}
-        channel.send(messages.Report(engine.counters(), **news))
-
     while True:
         while channel.has_message() or not (engine.busy or engine.tiers):
             match decoder.decode(channel.receive()):
-                case messages.Submit(requests):
-                    for request in requests:
+                case messages.Submit() as submit:
+                    reporter.flush()
+                    for request in submit.unpacked():
                         engine.submit(request)
                 case messages.Abort(ids):
                     for request_id in ids:
                         engine.abort(request_id)
-                    report()
+                    reporter.report()
                 case messages.Unpin(name):
                     engine.cache.unpin(name)
-                    report()
+                    reporter.report()
                 case messages.Watch(namespaces):
                     engine.cache.events.watched = set(namespaces)
                 case query:
-                    report(answers=[msgspec.Raw(msgspec.msgpack.encode(answer(query)))])
+                    reporter.report(answer(query))
                     if (engine.busy or engine.tiers) and time.monotonic() > stop_answering_at:
                         break  # a flood of queries must not keep steps from running
-        report(updates=(updates := engine.step()))
+        reporter.note_step(updates := engine.step())
         if engine.tiers and not (updates or engine.scheduler.running):
             engine.tiers.rest([channel])  # whoever waits is waiting for a tier
         stop_answering_at = time.monotonic() + ANSWER_SECONDS
@@ -93,10 +89,13 @@ def serve(engine: "Engine", channel: Channel) -> None:
 def run(channel: Channel, config: EngineConfig) -> None:
     # Idle threads must sleep, not spin: between steps, the HTTP process needs a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    gc.disable()  # imports make no garbage, yet would spend a fifth of their time looking for it
     import torch
 
     from kvlens.engine.build import build_engine
 
+    gc.freeze()
+    gc.enable()
     torch.set_num_threads(1)
     try:
         engine = build_engine(config)
@@ -114,7 +113,7 @@ def run(channel: Channel, config: EngineConfig) -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 2**31 - 1)
     channel.send(messages.Ready(engine.info))
     try:
-        serve(engine, channel)
+        serve(engine, channel, Reporter(engine, channel.send, config.stream_interval_ms / 1e3))
     except ConnectionError:
         engine.flush()
 

@@ -1,7 +1,8 @@
 """Follows each request through the engine, and keeps every account of it."""
 
+import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -58,7 +59,10 @@ class Traffic:
 
 
 class Tracker:
-    """Of one HTTP request. Its engine requests are in order: each prompt's choices, in turn."""
+    """Of one HTTP request. Its engine requests are in order: each prompt's choices, in turn.
+
+    Counts are kept at once. The work on tokens goes to `soon`, which must run it in order.
+    """
 
     def __init__(
         self,
@@ -68,7 +72,9 @@ class Tracker:
         messages: Sequence[Message],
         arrived_at: float,
         tools: Sequence[Tool] = (),
+        soon: Callable[..., object] = operator.call,
     ) -> None:
+        self._soon = soon
         self._traffic, self._record, self._messages, self._tools = traffic, record, messages, tools
         self._arrived_at, choices = arrived_at, len(requests) // len(record.prompts)
         self._unfinished = {r.id: (index // choices, r) for index, r in enumerate(requests)}
@@ -85,11 +91,14 @@ class Tracker:
             record.timings.queued = update.prefill.queued_seconds
             record.timings.first_token = time.monotonic() - self._arrived_at
         if update.prefill and request.choice == 0:
-            self._start(index, request, update.prefill)
+            prompt, prefill = record.prompts[index], update.prefill
+            prompt.cached_tokens, prompt.loaded = prefill.cached_tokens, prefill.loaded
+            record.uncounted += prefill.loaded.items()
+            self._soon(self._remember_prompt, index, request, prefill)
         if update.finish_reason == "error":
             self.close("failed")
         elif update.finish_reason:
-            self._remember_reply(*self._unfinished.pop(update.id))
+            self._soon(self._remember_reply, *self._unfinished.pop(update.id))
             if not self._unfinished and record.status == "running":
                 self.count(sum(prompt.cached_tokens or 0 for prompt in record.prompts))
                 self.close("finished")
@@ -119,13 +128,11 @@ class Tracker:
         if record.status == "running":
             record.status, record.timings.total = status, time.monotonic() - self._arrived_at
             for index, request in self._unfinished.values() if status == "aborted" else ():
-                self._remember_reply(index, request)
+                self._soon(self._remember_reply, index, request)
 
-    def _start(self, index: int, request: Request, prefill: Prefill) -> None:
+    def _remember_prompt(self, index: int, request: Request, prefill: Prefill) -> None:
         traffic, record, miss = self._traffic, self._record, prefill.miss
         prompt, tokens = record.prompts[index], np.array(request.prompt, np.int32)
-        prompt.cached_tokens, prompt.loaded = prefill.cached_tokens, prefill.loaded
-        record.uncounted += prefill.loaded.items()
         if miss is not None:
             prompt.miss = miss = traffic.explain(
                 record.namespace, tokens, self._messages, miss, self._tools

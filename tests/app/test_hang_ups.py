@@ -16,8 +16,8 @@ FEW_STEPS = 3
 
 @pytest.fixture(scope="module")
 def slow_server():
-    """It computes one token a step, for one sequence at a time."""
-    flags = "--max-num-batched-tokens", "1", "--speculator", "off"
+    """It computes one token a step, for one sequence at a time, and reports each step."""
+    flags = "--max-num-batched-tokens", "1", "--speculator", "off", "--stream-interval-ms", "0"
     with serving(byte_model("granite"), *flags) as server:
         yield server, server.post(COMPLETE, **CHECK, cache_write=False)["choices"]
         assert "Traceback" not in server.log
