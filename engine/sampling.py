@@ -1,6 +1,7 @@
 """Turns a request's sampling settings and its tokens so far into the device's next `Draw`."""
 
 from collections import Counter
+from collections.abc import Collection
 from copy import copy
 
 import numpy as np
@@ -23,13 +24,14 @@ class Sampler:
             or settings.repetition_penalty != 1
         )
         self._counts: Counter[int] = Counter()
-        self._rows: dict[int, int] = {}  # token: its row of edits
-        self._edits = NO_EDITS
-        penalised = set(request.prompt) if settings.repetition_penalty != 1 else set()
-        for token in settings.logit_bias.keys() - penalised:
-            self._set_edit(token, 1.0, 0.0)
-        for token in penalised:
-            self._set_edit(token, settings.repetition_penalty, 0.0)
+        penalised = dict.fromkeys(request.prompt if settings.repetition_penalty != 1 else ())
+        biases = settings.logit_bias
+        # token: its row of edits
+        self._rows = {token: row for row, token in enumerate({**penalised, **biases})}
+        self._edits = _edits(self._rows, 0.0)
+        self._edits[: len(penalised), 1] = settings.repetition_penalty
+        self._edits[[self._rows[token] for token in biases], 2] = list(biases.values())
+        self._bans = _edits(request.stops.tokens if request.stops.min_tokens else (), -np.inf)
 
     def note(self, token: int) -> None:
         """Count a generated token."""
@@ -56,8 +58,8 @@ class Sampler:
         request, settings = self._request, self._request.sampling
         edits: NDArray[np.float64] = self._edits[: len(self._rows)]
         if self._position - len(request.prompt) < request.stops.min_tokens:
-            bans = np.reshape([(token, 1.0, -np.inf) for token in request.stops.tokens], (-1, 3))
-            edits = np.concatenate([edits[~np.isin(edits[:, 0], bans[:, 0])], bans])
+            banned = [self._rows[token] for token in request.stops.tokens.intersection(self._rows)]
+            edits = np.concatenate([np.delete(edits, banned, 0), self._bans])
         return Draw(
             settings.temperature,
             settings.top_k,
@@ -74,3 +76,9 @@ class Sampler:
         if row == len(self._edits):
             self._edits = np.concatenate([self._edits, np.zeros((row + 16, 3))])
         self._edits[row] = token, penalty, self._request.sampling.logit_bias.get(token, 0.0) - cost
+
+
+def _edits(tokens: Collection[int], bias: float) -> NDArray[np.float64]:
+    edits = np.full((len(tokens), 3), [0.0, 1.0, bias])
+    edits[:, 0] = list(tokens)
+    return edits

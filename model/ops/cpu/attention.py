@@ -209,7 +209,7 @@ def _score_tiles(
             work.strips[strip] = _keys(op, pages, row, min(tile + strip, high - 1))
             work.ahead[strip] = work.strips[strip] + TILE * dim
         out = scores + tile % SPLIT_TILES * TILE
-        multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
+        multiply(queries, x, dim, work.strips, work.ahead, 1, 1, lines, out, SCORE_STRIDE, False)
 
 
 @inlined
@@ -276,7 +276,8 @@ def _mix_tiles(
     """Add the weighted values of tiles `low` to `high`, while fetching the next split's keys."""
     if low >= high:
         return
-    dim, lines = op.padded_dim, TILE // steps_per_line(pages)
+    dim, steps = op.padded_dim, steps_per_line(pages)
+    lines = TILE // steps
     first, skipped = divmod(op.firsts[row], TILE)
     last, token = divmod(op.lasts[row], TILE)
     if skipped == 0 or first == last:
@@ -292,16 +293,16 @@ def _mix_tiles(
             values = work.last_values if tile == last else _keys(op, pages, row, tile) + TILE * dim
             if tile == first:
                 values = work.first_values
-            later = _keys(op, pages, row, min(tile + SPLIT_TILES, last))
+            later = _keys(op, pages, row, min(tile + SPLIT_TILES, last)) + column * TILE
             for strip in range(STRIPS):
                 offset = min(column + strip * LANES, dim - LANES) * TILE
                 work.strips[(tile - low) * STRIPS + strip] = values + offset
-                work.ahead[(tile - low) * STRIPS + strip] = later + offset
+                work.ahead[(tile - low) * STRIPS + strip] = later + strip * LANES * steps
         x = work.weights + (query * SCORE_STRIDE + low % SPLIT_TILES * TILE)
         out, stride = work.sums + (query * work.sum_stride + column), work.sum_stride
-        more, runs = low + SPLIT_TILES <= last, high - low
+        gap, runs = STRIPS if low + SPLIT_TILES <= last else 0, high - low
         multiply(
-            queries, x, SCORE_STRIDE, work.strips, work.ahead, more, runs, lines, out, stride, True
+            queries, x, SCORE_STRIDE, work.strips, work.ahead, gap, runs, lines, out, stride, True
         )
 
 
@@ -336,7 +337,7 @@ def _score_slots(
             if tile + strip < high:
                 tile_keys(op, work.slots + (tile + strip - low) * TILE, work.strips[strip])
         out = scores + tile % SPLIT_TILES * TILE
-        multiply(queries, x, dim, work.strips, work.ahead, True, 1, lines, out, SCORE_STRIDE, False)
+        multiply(queries, x, dim, work.strips, work.ahead, 1, 1, lines, out, SCORE_STRIDE, False)
 
 
 @subroutine
@@ -355,4 +356,4 @@ def _mix_slots(
             at = min(column + strip * LANES, op.padded_dim - LANES)
             tile_values(op, work.slots, count, at, strips[strip])
         out = work.sums + (query * stride + column)
-        multiply(queries, x, SCORE_STRIDE, strips, strips, False, 1, lines, out, stride, True)
+        multiply(queries, x, SCORE_STRIDE, strips, strips, 0, 1, lines, out, stride, True)

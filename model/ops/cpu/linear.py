@@ -26,7 +26,7 @@ from kvlens.model.ops.cpu.simd import (
     where_above,
 )
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
-from kvlens.model.ops.cpu.tile import MAX_HEIGHT, PANEL, STRIPS, multiply, steps_per_line
+from kvlens.model.ops.cpu.tile import PANEL, STRIPS, multiply, steps_per_line
 from kvlens.model.spec import Activation
 
 ROW_BLOCK = 144  # rows that a job takes past one panel
@@ -96,13 +96,13 @@ def linear(arguments: Pointer, worker: Worker) -> None:
         for start in range(0, op.lines if count else 0, DEPTH_BLOCK):
             lines = min(DEPTH_BLOCK, op.lines - start)
             lead = (later - stored) * STRIPS * op.lines - start  # in lines, to what is read next
-            if count <= MAX_HEIGHT or start + lines < op.lines:
-                lead = NEAR_LINES if count <= MAX_HEIGHT else lines
+            if count == 1 or start + lines < op.lines:
+                lead = NEAR_LINES if count == 1 else lines
             for strip in range(STRIPS):
                 strips[strip] = op.weight + ((stored * STRIPS + strip) * op.lines + start) * line
                 ahead[strip] = strips[strip] + lead * line
             x = op.x + (first * op.x_stride + start * steps)
-            multiply(count, x, op.x_stride, strips, ahead, True, 1, lines, sums, PANEL, start > 0)
+            multiply(count, x, op.x_stride, strips, ahead, 1, 1, lines, sums, PANEL, start > 0)
         for row in range(first, end):
             _finish(op, sums + (row - first) * PANEL, row, stored)
 
@@ -207,9 +207,7 @@ def linear_by_head(arguments: Pointer, worker: Worker) -> None:
             for strip in range(STRIPS):
                 strips[strip] = op.weight + ((head * panels + panel) * STRIPS + strip) * strip_size
                 ahead[strip] = strips[strip] + STRIPS * strip_size
-            multiply(
-                end - first, x, op.x_stride, strips, ahead, True, 1, op.lines, sums, PANEL, False
-            )
+            multiply(end - first, x, op.x_stride, strips, ahead, 1, 1, op.lines, sums, PANEL, False)
             columns = min(PANEL, op.outputs - panel * PANEL)  # the next are another head's
             for row in range(first, end):
                 out = op.out + (row * op.out_stride + head * op.outputs + panel * PANEL)

@@ -75,6 +75,9 @@ def emit_line(
         accumulate(words, 0, _dot_bfloat16)
     elif kinds == (types.float32, types.uint16):
         accumulate([b.shl(word, INTS(16)) for word in words], 0, _multiply_add)
+        if len(xs) > 2:  # reading the words again frees their registers, so that no sum spills
+            b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
+            words = [emit_read(b, line, INTS) for line in lines]
         accumulate([b.and_(word, INTS(-65536)) for word in words], 1, _multiply_add)
     elif kinds == (types.int8, types.int8):
         accumulate(words, 0, _dot_bytes if INTEGER_DOT.name else _multiply_add_bytes)

@@ -28,6 +28,8 @@ from kvlens.model.ops.cpu.simd import (
 STRIPS = 4
 PANEL = STRIPS * LANES
 MAX_HEIGHT = 6
+LINE_BYTES = 64
+MAX_FETCHING_PASSES = 4
 # How many vectors of sums fit in registers beside several strips' weights. A vector is one of
 # AVX-512's 32 registers, two of AVX2's 16, or four of NEON's 32. Beside one strip's, 6 always fit.
 WIDE_SUMS = 24 if "avx512f" in FEATURES else 4
@@ -42,7 +44,7 @@ def steps_per_line(strip: Pointer) -> int:
 
 def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -> None:
     """Code for `height` rows, over as many strips at a time as the registers hold."""
-    x, x_stride, strips, ahead, fetch_mask, runs, lines, out, out_stride, resume = args
+    x, x_stride, strips, ahead, turn, pace, runs, lines, out, out_stride, resume = args
     width = next((count for count in (4, 2) if count * height <= WIDE_SUMS), 1)
     steps, total_kind = 32 // kinds[1].bitwidth, INTS if kinds[1] == types.int8 else FLOATS
 
@@ -64,13 +66,13 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
         with cgutils.for_range(b, runs) as run:
             entry = b.add(b.mul(run.index, INDEX(STRIPS)), first)
             starts = [b.load(at(strips, entry, 1, strip)) for strip in range(width)]
-            laters = [b.load(at(ahead, entry, 1, strip)) for strip in range(width)]
+            laters = at(ahead, run.index, STRIPS)
+            fetched = b.mul(b.add(b.mul(turn, INDEX(STRIPS)), first), lines)
             xs = [at(at(x, x_stride, row), b.mul(run.index, lines), steps) for row in range(height)]
             with cgutils.for_range(b, lines) as line:
-                for strip, later in enumerate(laters):
-                    bit = b.lshr(fetch_mask, b.add(first, INDEX(strip)))
-                    with b.if_then(b.trunc(bit, ir.IntType(1))):
-                        _emit_prefetch(b, at(later, line.index, LANES * steps))
+                with b.if_then(b.icmp_signed(">", pace, INDEX(0))):
+                    count = b.add(fetched, b.mul(line.index, INDEX(width)))
+                    _emit_fetches(b, laters, count, width, pace)
                 row_steps = [at(row, line.index, steps) for row in xs]
                 strip_lines = [at(start, line.index, LANES * steps) for start in starts]
                 emit_line(b, sums, row_steps, strip_lines, kinds)
@@ -78,9 +80,13 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
             emit_write(b, cell, b.load(total))
 
 
-def _emit_prefetch(b: Any, pointer: Value) -> None:
-    address = b.bitcast(pointer, cgutils.voidptr_t)
-    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
+def _emit_fetches(b: Any, laters: Value, done: Value, count: int, pace: Value) -> None:
+    """They go round the strips, since memory is fastest with several streams at once."""
+    offset = b.mul(done, pace)
+    for fetch in range(count):
+        strip = b.add(b.and_(done, INDEX(STRIPS - count)), INDEX(fetch))
+        address = b.gep(b.bitcast(b.load(b.gep(laters, [strip])), cgutils.voidptr_t), [offset])
+        emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
 
 
 @intrinsic
@@ -98,14 +104,16 @@ def _tile(_: Any, height: Any, args: Any) -> Any:
 
 @subroutine
 def _multiply(rows: int, operands: tuple[Any, ...]) -> None:
-    x, x_stride, strips, ahead, prefetch, runs, lines, out, out_stride, resume = operands
-    unfetched = STRIPS if prefetch else 0
-    for passes in range(ceil_div(rows, MAX_HEIGHT), 0, -1):
-        height, fetches = ceil_div(rows, passes), ceil_div(unfetched, passes)
-        rows, unfetched = rows - height, unfetched - fetches
-        mask = ((1 << fetches) - 1) << unfetched
-        _tile(height, (x, x_stride, strips, ahead, mask, runs, lines, out, out_stride, resume))
-        x, out = x + height * x_stride, out + height * out_stride
+    x, x_stride, strips, ahead, gap, runs, lines, out, out_stride, resume = operands
+    passes = ceil_div(rows, MAX_HEIGHT)
+    turns = min(passes, MAX_FETCHING_PASSES)
+    pace = ceil_div(gap * LINE_BYTES, STRIPS * max(turns, 1))  # bytes from one fetch to the next
+    for turn in range(passes):
+        height, pace = ceil_div(rows, passes - turn), pace if turn < turns else 0
+        _tile(
+            height, (x, x_stride, strips, ahead, turn, pace, runs, lines, out, out_stride, resume)
+        )
+        rows, x, out = rows - height, x + height * x_stride, out + height * out_stride
 
 
 @inlined
@@ -115,7 +123,7 @@ def multiply(
     x_stride: int,
     strips: Pointer,
     ahead: Pointer,
-    prefetch: bool,
+    gap: int,
     runs: int,
     lines: int,
     out: Pointer,
@@ -125,9 +133,10 @@ def multiply(
     """out[rows, PANEL] = x · panel, going on from what `out` holds if `resume`.
 
     The panel's depth is `runs` runs of `lines` lines; strips[run * STRIPS + strip] is where each
-    starts. `ahead` is a table of the same shape, of what will be read next: if `prefetch`, the
-    passes over the rows share out fetching it, so that memory and arithmetic overlap.
+    starts. `ahead` is a table of the same shape, of what will be read next: `lines` lines from each
+    entry, `gap` lines apart, or nothing if that is 0. The first passes over the rows share out
+    fetching it, so that memory and arithmetic overlap.
     With int8 weights, `out` holds the bits of int32 sums.
     """
     # Passed as a tuple, since Numba would compile a copy for each literal argument.
-    _multiply(rows, (x, x_stride, strips, ahead, prefetch, runs, lines, out, out_stride, resume))
+    _multiply(rows, (x, x_stride, strips, ahead, gap, runs, lines, out, out_stride, resume))
