@@ -1,26 +1,21 @@
-"""Times the cache's routes on a pool of a million blocks, and what an open dashboard costs.
+"""Times the cache's routes on a full pool, and what an open dashboard costs.
 
-    python bench/insight.py [reads] [dashboard]
+    python bench/insight.py [small] [large] [dashboard]
 
-It prints Markdown for docs/performance.md. `reads` fills a real server, whose model is too small to
-matter, and needs 8 GiB. Nothing else should be running.
+It prints Markdown for docs/performance.md. `small` fills 10,000 blocks of a real server, whose
+model is too small to matter. `large` fills a million, and needs 8 GiB. Nothing else should run.
 """
 
-import json
-import shutil
 import statistics
-import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
-from serving import SMOL, Server, serving
+from serving import SMOL, Server, chosen, print_table, serving, serving_speck
 
-from kvlens.app.hub import model_folder
-
-BLOCKS, POLL_SECONDS = 1_000_000, 2
+POLL_SECONDS, ROUNDS = 2, 15
 # What each view of the dashboard polls, under /v1/cache.
 VIEWS = {
     "Overview": ["", "/hit-rate?group_by=prompt_cache_key", "/misses", "/capacity"],
@@ -29,9 +24,8 @@ VIEWS = {
     "Pool": ["/map?cells=1024", "/blocks?limit=25&sort=hits"],
     "Pins": ["/pins"],
 }
+PINS = "/v1/cache/pins"
 POLLED = [f"/v1/cache{path}" for paths in VIEWS.values() for path in paths]
-SPECK = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16}
-SPECK |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 random = np.random.default_rng(0)
 
 
@@ -44,67 +38,87 @@ def send(server: Server, prompts: list[list[int]]) -> None:
     server.milliseconds("/v1/completions", body)
 
 
-def fill(server: Server) -> list[int]:
-    """Prompts on 200 common prefixes, then a history's worth of single ones. Returns the last."""
+def fill(server: Server, blocks: int) -> list[int]:
+    """Prompts on 200 common prefixes, then single ones for the history. Returns the last."""
     prefixes = [text(random.integers(50, 400)) for _ in range(200)]
 
     def prompt(length: int) -> list[int]:
         return prefixes[int(random.zipf(1.3)) % 200] + text(length)
 
-    while server.http.get("/v1/cache").json()["blocks"]["free"] > 30_000:
+    while server.http.get("/v1/cache").json()["blocks"]["free"] > 0.03 * blocks:
         send(server, [prompt(400) for _ in range(256)])
-    for _ in range(10_000):
+    for _ in range(blocks // 100):
         send(server, [last := prompt(50)])
     return last
 
 
 def poll_share(server: Server, paths: list[str]) -> str:
     """The most that a view can cost: as if generation stood still while it is answered."""
-    rounds = [sum(server.milliseconds(f"/v1/cache{path}") for path in paths) for _ in range(15)]
+    rounds = [sum(server.milliseconds(f"/v1/cache{path}") for path in paths) for _ in range(ROUNDS)]
     return f"{statistics.median(rounds) / 1e3 / POLL_SECONDS:.2%}"
 
 
-def time_reads() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for path in model_folder(SMOL, with_weights=False).glob("*.json"):
-            shutil.copy(path, folder)
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps(json.loads(config.read_text()) | SPECK))
-        flags = "--load-format dummy --max-num-batched-tokens 8192 --cache-tokens"
-        with serving(folder, *flags.split(), str(BLOCKS * 16)) as server:
-            before, prompt = server.processes[0].memory_info().rss, fill(server)
-            get = lambda path: server.http.get(f"/v1/cache{path}").json()  # noqa: E731
-            hot = get("/blocks?sort=hits&limit=1")["data"][0]["hash"]
-            fork = max(get("/tree")["data"], key=lambda node: node["child_count"])["hash"]
-            oldest = get("/requests?limit=1000")["data"][-1]["id"]
-            reads = {path: (path, None) for path in [*POLLED, "/metrics"]}
-            for label in [
-                "blocks",
-                "blocks?limit=1000",
-                "blocks?sort=hits&after={hot}",
-                "blocks?sort=last_used&partial=false&min_depth=3",
-                "blocks?parent={fork}",
-                "blocks/{fork}",
-                "tree?limit=500",
-                "tree?root={fork}",
-                "map?cells=4096",
-                "requests?limit=1000",
-                "requests?reason=evicted",
-                "requests/{oldest}",
-                "hit-rate?window=86400",
-            ]:
-                path = label.format(hot=hot, fork=fork, oldest=oldest)
-                reads[f"/v1/cache/{label}"] = f"/v1/cache/{path}", None
-            reads["/v1/cache/lookup"] = "/v1/cache/lookup", {"prompt": prompt + text(2000)}
-            print(f"{get('')['blocks']}\n\n| Read | Median, ms | Slowest of 15 |\n|---|---|---|")
-            for label, request in reads.items():
-                times = [server.milliseconds(*request) for _ in range(15)]
-                print(f"| `{label}` | {statistics.median(times):.1f} | {max(times):.1f} |")
-            costs = {view: poll_share(server, paths) for view, paths in VIEWS.items()}
-            print(f"| `/v1/cache/audit` | {server.milliseconds('/v1/cache/audit'):.0f} | |")
-            print("\nShare of the time spent answering a view:", costs)
-            grown = server.processes[0].memory_info().rss - before
-            print(f"The history took {grown >> 20} MiB")
+def changes(server: Server, prompt: list[int]) -> Iterator[tuple[str, list[float]]]:
+    """The times of the routes that change the cache, and of the stream that tells of changes."""
+    pins = [server.milliseconds(PINS, {"prompt": prompt[:-n]}) for n in range(1, ROUNDS + 1)]
+    yield f"POST {PINS}", pins
+    for label, path, key in (
+        (f"{PINS}/{{id}}", PINS, "id"),
+        ("/v1/cache/blocks/{hash}", f"/v1/cache/blocks?partial=true&limit={ROUNDS}", "hash"),
+    ):
+        found = server.http.get(path).json()["data"]
+        paths = [label.format(**{key: each[key]}) for each in found]
+        yield f"DELETE {label}", [server.milliseconds(path, method="DELETE") for path in paths]
+    with server.http.stream("GET", "/v1/cache/events") as events:
+        lines, times = (line for line in events.iter_lines() if "stored" in line), []
+        for _ in range(ROUNDS):
+            start = time.perf_counter()
+            send(server, [text(16)])
+            next(lines)
+            times.append((time.perf_counter() - start) * 1e3)
+    yield "/v1/cache/events", times
+    yield "/v1/cache/audit", [server.milliseconds("/v1/cache/audit")]
+    yield "DELETE /v1/cache", [server.milliseconds("/v1/cache", method="DELETE")]
+
+
+def time_routes(blocks: int) -> None:
+    flags = "--max-num-batched-tokens", "8192", "--cache-tokens", str(blocks * 16)
+    with serving_speck(*flags) as server:
+        before, prompt = server.processes[0].memory_info().rss, fill(server, blocks)
+        get = lambda path: server.http.get(f"/v1/cache{path}").json()  # noqa: E731
+        hot = get("/blocks?sort=hits&limit=1")["data"][0]["hash"]
+        fork = max(get("/tree")["data"], key=lambda node: node["child_count"])["hash"]
+        oldest = get("/requests?limit=1000")["data"][-1]["id"]
+        reads = {path: (path, None) for path in [*POLLED, "/metrics"]}
+        for label in [
+            "blocks",
+            "blocks?limit=1000",
+            "blocks?sort=hits&after={hot}",
+            "blocks?sort=last_used&partial=false&min_depth=3",
+            "blocks?parent={fork}",
+            "blocks/{fork}",
+            "tree?limit=500",
+            "tree?root={fork}",
+            "map?cells=4096",
+            "requests?limit=1000",
+            "requests?reason=evicted",
+            "requests/{oldest}",
+            "hit-rate?window=86400",
+        ]:
+            path = label.format(hot=hot, fork=fork, oldest=oldest)
+            reads[f"/v1/cache/{label}"] = f"/v1/cache/{path}", None
+        reads["/v1/cache/lookup"] = "/v1/cache/lookup", {"prompt": prompt + text(2000)}
+        times = {
+            label: [server.milliseconds(*request) for _ in range(ROUNDS)]
+            for label, request in reads.items()
+        }
+        costs = {view: poll_share(server, paths) for view, paths in VIEWS.items()}
+        grown = server.processes[0].memory_info().rss - before
+        times |= changes(server, prompt)
+        rows = ([f"`{label}`", statistics.median(ms), max(ms)] for label, ms in times.items())
+        print_table([f"With {blocks:,} blocks", "Median, ms", "Slowest"], rows)
+        print("\n- Share of the time spent answering a view:", costs)
+        print(f"- The history took {grown >> 20} MiB")
 
 
 def time_dashboard() -> None:
@@ -138,5 +152,6 @@ def time_dashboard() -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["reads", "dashboard"]:
-        {"reads": time_reads, "dashboard": time_dashboard}[part]()
+    sizes = {"small": partial(time_routes, 10_000), "large": partial(time_routes, 1_000_000)}
+    for section in chosen(sizes | {"dashboard": time_dashboard}):
+        section()
