@@ -24,10 +24,10 @@ class CompletionLogprobs:
             offsets.append(offset)
             piece = self._decode(data)
             # The tokenizer may have added a token, or a space, that the text does not have.
-            if text.startswith(piece, offset) or text.startswith(
-                piece := piece.removeprefix(" "), offset
-            ):
+            if text.startswith(piece, offset):
                 offset += len(piece)
+            elif text.startswith(bare := piece.removeprefix(" "), offset):
+                offset += len(bare)
         self._decode(b"", True)
         self._offset = len(text)
 

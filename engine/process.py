@@ -89,7 +89,7 @@ def serve(engine: "Engine", channel: Channel, reporter: Reporter) -> None:
 def run(channel: Channel, config: EngineConfig) -> None:
     # Idle threads must sleep, not spin: between steps, the HTTP process needs a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    gc.disable()  # imports make no garbage, yet would spend a fifth of their time looking for it
+    gc.disable()  # imports make many objects, and next to no garbage
     import torch
 
     from kvlens.engine.build import build_engine
