@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
-from serving import SMOL, Server, serving
+from serving import COMPLETIONS, SMOL, Server, print_table, serving
 
 WINDOW = 1024  # tokens that are scored together; each window starts with no context
 
@@ -29,7 +29,7 @@ def score(server: Server, text: str, count: int) -> tuple[np.ndarray, np.ndarray
     logprobs, likeliest = [], []
     for start in range(0, len(tokens), WINDOW):
         body = {"prompt": tokens[start : start + WINDOW], "max_tokens": 0, "echo": True}
-        scores = post(server, "/v1/completions", **body, logprobs=1)["choices"][0]["logprobs"]
+        scores = post(server, COMPLETIONS, **body, logprobs=1)["choices"][0]["logprobs"]
         logprobs += scores["token_logprobs"][1:]
         likeliest += [max(top, key=top.get) for top in scores["top_logprobs"][1:]]
     return np.array(logprobs), np.array(likeliest)
@@ -51,17 +51,18 @@ def main() -> None:
     for flags in ([], ["--quantization", "int8"]):
         with serving(options.model, "--cache-tokens", str(2 * WINDOW), *flags) as server:
             runs.append([score(server, text, options.tokens) for text in texts.values()])
-    print("| Model | Text | Tokens | bfloat16 | int8 | Change | Same likeliest token |")
-    print("|---" * 7 + "|")
+    rows = []
     for name, (wide, wide_tops), (narrow, narrow_tops) in zip(texts, *runs, strict=True):
         losses = wide - narrow
         cells = (
-            *(Path(options.model).name, name, f"{len(losses):,}"),
+            *(Path(options.model).name, name, len(losses)),
             *(f"{np.exp(-logprobs.mean()):.2f}" for logprobs in (wide, narrow)),
             f"{np.expm1(losses.mean()):+.2%} ± {losses.std() / len(losses) ** 0.5:.2%}",
             f"{np.mean(wide_tops == narrow_tops):.1%}",
         )
-        print("|", " | ".join(cells), "|")
+        rows.append(cells)
+    head = ["Model", "Text", "Tokens", "bfloat16", "int8", "Change", "Same likeliest token"]
+    print_table(head, rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 
 from kvlens.model.ops.cpu import jit
 
-FILES = "ops", "attention", "experts", "mamba"
+FILES = "ops", "attention", "experts", "mamba", "int8"
 AVX2 = ["avx", "avx2", "fma"]
 TARGETS = {
     "avx512f": ("skylake-avx512", [*AVX2, "avx512f", "avx512bw", "avx512vl", "avx512dq"]),

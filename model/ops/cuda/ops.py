@@ -56,15 +56,10 @@ class CudaOps:
         if not isinstance(weight, Quantized):
             data = arrange(weight.to(self._card.place, self.dtype), gated).contiguous()
             return Matrix(data, bias, gated)
-        return Matrix(
-            arrange(weight.values.to(self._card.place), gated),
-            bias,
-            gated,
-            output_scales=self.constant(arrange(weight.output_scales, gated)),
-            input_scales=None
-            if weight.input_scales is None
-            else self.constant(weight.input_scales),
-        )
+        data = arrange(weight.values.to(self._card.place), gated)
+        outputs = self.constant(arrange(weight.output_scales, gated))
+        inputs = None if weight.input_scales is None else self.constant(weight.input_scales)
+        return Matrix(data, bias, gated, output_scales=outputs, input_scales=inputs)
 
     def stack(self, read: Callable[[int], Unpacked], count: int, gated: bool) -> Matrix:
         first = self.matrix(*read(0), gated)
