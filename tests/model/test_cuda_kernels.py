@@ -18,7 +18,7 @@ from kvlens.model.spec import Activation, ExpertsSpec, LinearSpec, Stored
 from support.checkpoints import VOCAB_SIZE, random_model
 from support.decoders import Bare, Text
 from support.devices import CUDA, INTERPRETER, new_ops, shared_ops, tensor_core_dot
-from support.ops import NO_PAGES, layout_of, noise, placed, sweep
+from support.ops import NO_PAGES, layout_of, noise, placed, sweep, variation
 
 pytest.importorskip("triton")
 
@@ -40,7 +40,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
 
 
 @pytest.mark.parametrize("device", [INTERPRETER, CUDA])
-@pytest.mark.parametrize("prepare", [torch.clone, quantize], ids=["16 bits", "int8"])
+@pytest.mark.parametrize("prepare", [torch.clone, variation(quantize)], ids=["16 bits", "int8"])
 def test_every_tile_in_use_gives_the_same_bits(device, prepare):
     ops = shared_ops(device, "bfloat16" if device == "cuda" else "float16")
     generator = torch.Generator().manual_seed(1)
