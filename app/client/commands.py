@@ -2,12 +2,11 @@
 
 import sys
 from typing import Any
-from urllib.parse import quote
 
 import click
 from click.core import ParameterSource
 
-from kvlens.app.client import options, pool_views, traffic_views
+from kvlens.app.client import options, pool_views, routes, traffic_views
 from kvlens.app.client.fleet import Server
 from kvlens.app.client.options import Result, block_hash, client
 from kvlens.app.client.prompts import request_body
@@ -25,7 +24,7 @@ def cache() -> None:
 @client
 def stats(server: Server) -> Result:
     """The hit rate, and what the pool holds."""
-    return server.get("/v1/cache", "hit_tokens"), pool_views.stats
+    return server.call(routes.STATS), pool_views.stats
 
 
 @cache.command()
@@ -45,9 +44,9 @@ def blocks(server: Server, hash: str | None, **query: Any) -> Result:
     """List your blocks, or show the one with HASH."""
     if hash is not None:
         _refuse_beside("HASH", *query)
-        return server.get(f"/v1/cache/blocks/{server.whole_hash(hash)}", "hash"), pool_views.block
-    query |= {name: server.whole_hash(query[name]) for name in ("parent", "after")}
-    return server.get("/v1/cache/blocks", "has_more", **query), pool_views.blocks
+        return server.call(routes.BLOCK, server.whole_hash(hash)), pool_views.block
+    query |= {name: server.whole_hash(query[name]) for name in ("parent", "after") if query[name]}
+    return server.page(routes.BLOCKS, **query), pool_views.blocks
 
 
 @cache.command()
@@ -56,7 +55,7 @@ def blocks(server: Server, hash: str | None, **query: Any) -> Result:
 def lookup(server: Server, **source: str | None) -> Result:
     """Say how much of a prompt would hit, and why. Changes nothing."""
     body = request_body(server.salt, **source)
-    return server.call("POST", "/v1/cache/lookup", "cached_tokens", body=body), traffic_views.lookup
+    return server.call(routes.LOOKUP, body=body), traffic_views.lookup
 
 
 @cache.command()
@@ -76,9 +75,8 @@ def requests(server: Server, id: str | None, **query: Any) -> Result:
     """
     if id is not None:
         _refuse_beside("ID", *query)
-        segment = quote(id, safe="", errors="replace").replace(".", "%2E")  # ".." is an id too
-        return server.get(f"/v1/cache/requests/{segment}", "prompts"), traffic_views.request
-    return server.get("/v1/cache/requests", "has_more", **query), traffic_views.requests
+        return server.call(routes.REQUEST, id), traffic_views.request
+    return server.page(routes.REQUESTS, **query), traffic_views.requests
 
 
 @cache.command()
@@ -86,14 +84,14 @@ def requests(server: Server, id: str | None, **query: Any) -> Result:
 @options.since
 def misses(server: Server, since: float | None) -> Result:
     """Rank the causes of your misses, each with its remedy."""
-    return server.get("/v1/cache/misses", "data", since=since), traffic_views.misses
+    return server.call(routes.MISSES, query={"since": since}), traffic_views.misses
 
 
 @cache.command()
 @client
 def capacity(server: Server) -> Result:
     """The hit rate at other sizes of cache. For an admin."""
-    return server.get("/v1/cache/capacity", "horizon_tokens"), pool_views.capacity
+    return server.call(routes.CAPACITY), pool_views.capacity
 
 
 @cache.command()
@@ -111,14 +109,12 @@ def pin(
     """
     if listing:
         _refuse_beside("--list", "ttl", "delete", *source)
-        return server.get("/v1/cache/pins", "quota_blocks"), pool_views.pins
+        return server.call(routes.PINS), pool_views.pins
     if delete is not None:
         _refuse_beside("--delete", "ttl", *source)
-        return server.call("DELETE", f"/v1/cache/pins/{delete}", "deleted"), pool_views.unpinned
+        return server.call(routes.UNPIN, delete), pool_views.unpinned
     body = request_body(server.salt, **source) | ({} if ttl is None else {"ttl_seconds": ttl})
-    # It answers once the prompt is computed, however long that takes.
-    answer = server.call("POST", "/v1/cache/pins", "expires_at", body=body, patience=None)
-    return answer, pool_views.pinned
+    return server.call(routes.PIN, body=body), pool_views.pinned
 
 
 @cache.command()
@@ -137,19 +133,19 @@ def clear(server: Server, hash: str | None, mine: bool, everything: bool, yes: b
     if everything:
         _refuse_beside("--all", "salt")
     # Before anything is deleted, this proves it kvlens: vLLM has /reset_prefix_cache too.
-    own = server.get("/v1/cache", "own")["own"]
-    if everything:
-        method, path, what = "POST", "/reset_prefix_cache", "every tenant's blocks and pins"
+    own, name = server.call(routes.STATS)["own"], ""
+    if hash is not None:
+        route, name = routes.CLEAR_BLOCK, server.whole_hash(hash)
+        what = f"the block {quoted(server.call(routes.BLOCK, name)['text'])} and all under it"
     elif mine:
-        method, path, what = "DELETE", "/v1/cache", f"your {count(own['blocks'], 'block')}"
+        route, what = routes.CLEAR_MINE, f"your {count(own['blocks'], 'block')}"
     else:
-        method, path = "DELETE", f"/v1/cache/blocks/{server.whole_hash(hash)}"
-        what = f"the block {quoted(server.get(path, 'text')['text'])} and all under it"
+        route, what = routes.CLEAR_ALL, "every tenant's blocks and pins"
     if not yes:
         if not sys.stdin.isatty():
             raise Failure(f"This would forget {what} at {server.url}. Give --yes to go ahead.")
         click.confirm(visible(f"Forget {what} at {server.url}?"), abort=True, err=True)
-    return server.call(method, path, "deleted_blocks"), pool_views.cleared
+    return server.call(route, name), pool_views.cleared
 
 
 def _refuse_beside(given: str, *names: str) -> None:

@@ -4,17 +4,18 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
 from kvlens.app import limits
-from kvlens.app.client.terminal import Failure
+from kvlens.app.client.routes import ANSWER_SECONDS, BLOCKS, Listing, Route
+from kvlens.app.client.terminal import Failure, Json
 from kvlens.app.settings import is_loopback
 
-Json = dict[str, Any]
 HASH_DIGITS = 64
 SHORT_DIGITS = 12  # enough that the first block to match is the one meant
-CONNECT_SECONDS, ANSWER_SECONDS = 10, 60
+CONNECT_SECONDS = 10
 
 
 class Absent(Failure):
@@ -37,20 +38,45 @@ class Connection:
             trust_env=not is_loopback(base.host),  # a proxy's loopback is not ours
         )
 
-    def get(self, path: str, field: str, **query: Any) -> Json:
-        return self.call("GET", path, field, query=query)
-
     def call(
+        self, route: Route, name: str = "", *, query: Json | None = None, body: Json | None = None
+    ) -> Json:
+        """`name` goes in the route's path."""
+        segment = quote(name, safe="", errors="replace").replace(".", "%2E")  # ".." is a name too
+        path = route.path.format(segment)
+        return self._answer(route.method, path, route.proof, query, body, route.patience)
+
+    def page(self, listing: Listing, **query: Any) -> Json:
+        return self._answer("GET", listing.path, "has_more", query)
+
+    def rows(self, listing: Listing, **query: Any) -> Iterator[Json]:
+        """Those of every page."""
+        query |= {"limit": limits.LISTED, "after": None}
+        while True:
+            page = self.page(listing, **query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["data"][-1][listing.key]
+
+    def whole_hash(self, start: str) -> str:
+        """Tables show the start of a hash, and the routes take only a whole one."""
+        if len(start) == HASH_DIGITS:
+            return start
+        for block in self.rows(BLOCKS):
+            if block["hash"].startswith(start):
+                return str(block["hash"])
+        raise Absent(f"No block of yours starts with {start}. It may have been evicted.")
+
+    def _answer(
         self,
         method: str,
         path: str,
-        field: str,
-        *,
-        query: Json | None = None,
+        proof: str,
+        query: Json | None,
         body: Json | None = None,
         patience: float | None = ANSWER_SECONDS,
     ) -> Json:
-        """`field` is one that the answer has if it is from kvlens."""
         try:
             response = self.http.request(
                 method,
@@ -66,31 +92,12 @@ class Connection:
             answer = response.json()
         except ValueError:
             answer = None
-        if response.is_success and isinstance(answer, dict) and field in answer:
+        if response.is_success and isinstance(answer, dict) and proof in answer:
             return answer
         match answer:
             case {"error": {"param": "hash" | "parent" | "id"}}:
                 raise self._failure(self._refusal(response, answer), Absent)
         raise self._failure(self._refusal(response, answer))
-
-    def listing(self, path: str, key: str, **query: Any) -> Iterator[Json]:
-        """The rows of every page. `key` is the field that `after` takes."""
-        query |= {"limit": limits.LISTED, "after": None}
-        while True:
-            page = self.get(path, "has_more", **query)
-            yield from page["data"]
-            if not page["has_more"]:
-                return
-            query["after"] = page["data"][-1][key]
-
-    def whole_hash(self, start: str | None) -> str | None:
-        """Tables show the start of a hash, and the routes take only a whole one."""
-        if start is None or len(start) == HASH_DIGITS:
-            return start
-        for block in self.listing("/v1/cache/blocks", "hash"):
-            if block["hash"].startswith(start):
-                return str(block["hash"])
-        raise Absent(f"No block of yours starts with {start}. It may have been evicted.")
 
     def _refusal(self, response: httpx.Response, answer: Any) -> str:
         status = response.status_code

@@ -9,11 +9,11 @@ from multiprocessing.pool import ThreadPool  # unlike an executor's, its threads
 from typing import Any, TypeVar
 
 from kvlens.app.client import merging
-from kvlens.app.client.connection import Absent, Connection, Json
-from kvlens.app.client.terminal import Failure
+from kvlens.app.client.connection import Absent, Connection
+from kvlens.app.client.routes import BLOCKS, Listing, Route
+from kvlens.app.client.terminal import Failure, Json
 
 Answer = TypeVar("Answer")
-BLOCKS, REQUESTS = "/v1/cache/blocks", "/v1/cache/requests"
 
 
 class Fleet:
@@ -27,33 +27,27 @@ class Fleet:
     def url(self) -> str:
         return ", ".join(replica.url for replica in self._working())
 
-    def get(self, path: str, field: str, **query: Any) -> Json:
-        if path in (BLOCKS, REQUESTS):
-            page = self._blocks(**query) if path == BLOCKS else self._requests(**query)
-            return page | {"replicas": self._listed({})}
-        return self.call("GET", path, field, query=query)
+    def call(self, route: Route, name: str = "", **options: Json) -> Json:
+        answers = self._each(lambda replica: replica.call(route, name, **options))
+        return route.merge(answers) | {"replicas": self._listed(answers)}
 
-    def call(self, method: str, path: str, field: str, **options: Any) -> Json:
-        answers = self._each(lambda replica: replica.call(method, path, field, **options))
-        return merging.merge(field, answers) | {"replicas": self._listed(answers)}
+    def page(self, listing: Listing, limit: int, after: str | None, **query: Any) -> Json:
+        if listing is BLOCKS:
+            # Whole listings: a replica's first page would not say which others hold a block.
+            listings = self._each(lambda replica: list(replica.rows(BLOCKS, **query)))
+            rows = merging.blocks(listings, query["sort"], query["order"])
+        else:
+            most = None if after else limit + 1
+            listings = self._each(lambda r: list(islice(r.rows(listing, **query), most)))
+            rows = merging.newest_first(listings)
+        return merging.page(rows, listing.key, after, limit) | {"replicas": self._listed({})}
 
-    def whole_hash(self, start: str | None) -> str | None:
+    def whole_hash(self, start: str) -> str:
         return next(iter(self._each(lambda replica: replica.whole_hash(start)).values()))
 
     def complaints(self) -> list[str]:
         """A line for each replica that failed."""
         return [text if url in text else f"{url}: {text}" for url, text in self.failures.items()]
-
-    def _blocks(self, limit: int, after: str | None, **query: Any) -> Json:
-        """Whole listings: a replica's first page alone would not say which others hold a block."""
-        listings = self._each(lambda replica: list(replica.listing(BLOCKS, "hash", **query)))
-        rows = merging.blocks(listings, query["sort"], query["order"])
-        return merging.page(rows, "hash", after, limit)
-
-    def _requests(self, limit: int, after: str | None, **query: Any) -> Json:
-        most = None if after else limit + 1
-        listings = self._each(lambda r: list(islice(r.listing(REQUESTS, "id", **query), most)))
-        return merging.page(merging.newest_first(listings), "id", after, limit)
 
     def _each(self, ask: Callable[[Connection], Answer]) -> dict[str, Answer]:
         """By URL, from those that have what is asked about."""

@@ -11,9 +11,9 @@ import click
 
 from kvlens.app import limits
 from kvlens.app.client import replica_views
-from kvlens.app.client.connection import HASH_DIGITS, SHORT_DIGITS, Json
+from kvlens.app.client.connection import HASH_DIGITS, SHORT_DIGITS
 from kvlens.app.client.fleet import Fleet, connect
-from kvlens.app.client.terminal import UNITS, Failure, say_json
+from kvlens.app.client.terminal import UNITS, Failure, Json, say_json
 
 Decorator = Callable[[Any], Any]
 Result = tuple[Json, Callable[[Json], None]]  # the server's answer, and how people read it
@@ -26,7 +26,7 @@ def block_hash(text: str) -> str:
 
 
 def pin_id(text: str) -> str:
-    if not re.fullmatch(r"[\w-]+", text):  # as part of a path, ".." would be the whole cache
+    if not re.fullmatch(r"[\w-]+", text):
         raise ValueError("Give a pin's id, as `kvlens cache pin --list` shows it.")
     return text
 

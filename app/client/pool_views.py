@@ -2,8 +2,19 @@
 
 import time
 
-from kvlens.app.client.connection import SHORT_DIGITS, Json
-from kvlens.app.client.terminal import count, duration, facts, quoted, say, share, size, table
+from kvlens.app.client.connection import SHORT_DIGITS
+from kvlens.app.client.terminal import (
+    Json,
+    count,
+    duration,
+    facts,
+    quoted,
+    say,
+    say_if_more,
+    share,
+    size,
+    table,
+)
 from kvlens.app.client.traffic_views import age, request_table
 
 
@@ -114,8 +125,7 @@ def blocks(answer: Json) -> None:
         say("No blocks. Those under a salt show only with --salt.")
         return
     _block_table(answer["data"])
-    if answer["has_more"]:
-        say(f"There are more: --after {answer['data'][-1]['hash'][:SHORT_DIGITS]}", err=True)
+    say_if_more(answer, "hash", SHORT_DIGITS)
 
 
 def _block_table(listed: list[Json]) -> None:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from kvlens.app.client.connection import Json
-from kvlens.app.client.terminal import Failure, say
+from kvlens.app.client.terminal import Failure, Json, say
 
 
 def request_body(

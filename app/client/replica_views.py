@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kvlens.app.client import pool_views, traffic_views
-from kvlens.app.client.connection import SHORT_DIGITS, Json
-from kvlens.app.client.terminal import count, quoted, say, share, table
+from kvlens.app.client.connection import SHORT_DIGITS
+from kvlens.app.client.terminal import Json, count, quoted, say, say_if_more, share, table
 
 View = Callable[[Json], None]
 
@@ -68,8 +68,7 @@ def blocks(merged: Json) -> None:
     )
     say()
     say("Replicas: " + ", ".join(f"{n} is {url}" for url, n in numbers.items()))
-    if merged["has_more"]:
-        say(f"There are more: --after {merged['data'][-1]['hash'][:SHORT_DIGITS]}", err=True)
+    say_if_more(merged, "hash", SHORT_DIGITS)
 
 
 def block(merged: Json) -> None:
@@ -99,8 +98,7 @@ def requests(merged: Json) -> None:
             for r in merged["data"]
         ],
     )
-    if merged["has_more"]:
-        say(f"There are more: --after {merged['data'][-1]['id']}", err=True)
+    say_if_more(merged, "id")
 
 
 def _in_turn(view: View, merged: Json) -> None:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+Json = dict[str, Any]
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}  # in seconds
 
 
@@ -31,6 +32,12 @@ def say(line: str = "", colour: str | None = None, *, err: bool = False) -> None
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     line = visible(line).encode(encoding, "backslashreplace").decode(encoding)
     click.echo(line if os.getenv("NO_COLOR") or not colour else click.style(line, colour), err=err)
+
+
+def say_if_more(page: Json, key: str, length: int | None = None) -> None:
+    """How to get the next page: by the first `length` characters of its last row's `key`."""
+    if page["has_more"]:
+        say(f"There are more: --after {page['data'][-1][key][:length]}", err=True)
 
 
 def say_json(value: Any) -> None:

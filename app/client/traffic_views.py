@@ -3,14 +3,15 @@
 import textwrap
 import time
 
-from kvlens.app.client.connection import Json
 from kvlens.app.client.terminal import (
+    Json,
     count,
     duration,
     facts,
     milliseconds,
     quoted,
     say,
+    say_if_more,
     share,
     table,
 )
@@ -35,8 +36,7 @@ def requests(answer: Json) -> None:
         say("No requests. Those under a salt show only with --salt.")
         return
     request_table(answer["data"])
-    if answer["has_more"]:
-        say(f"There are more: --after {answer['data'][-1]['id']}", err=True)
+    say_if_more(answer, "id")
 
 
 def request_table(listed: list[Json]) -> None:

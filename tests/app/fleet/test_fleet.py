@@ -16,8 +16,8 @@ from click.testing import CliRunner
 
 from kvlens.app import limits
 from kvlens.app.cli import main
+from kvlens.app.client import merging
 from kvlens.app.client.connection import Connection
-from kvlens.app.client.merging import merge
 from support.families import tool
 from support.kv_events import Mirror
 from support.server import PATIENCE, events, refusal, wait_for
@@ -353,8 +353,8 @@ class TestCommands:
         pending = {"deleted_blocks": 1, "success": False, "pending_tiers": ["remote"]}
         call = Connection.call
 
-        def with_its_tier_down(server, method, *route, **options):
-            return call(server, method, *route, **options) | (pending if method != "GET" else {})
+        def with_its_tier_down(server, route, *name):
+            return call(server, route, *name) | (pending if route.method != "GET" else {})
 
         monkeypatch.setattr(Connection, "call", with_its_tier_down)
         assert run("clear", "--all", "-y", "--json", status=1)["deleted_blocks"] == 2
@@ -369,7 +369,7 @@ class TestCommands:
             return stats
 
         answers = {"a": with_remote(filled[0], "ok"), "b": with_remote(filled[1], "down")}
-        tier = merge("hit_tokens", answers)["tiers"][1]
+        tier = merging.stats(answers)["tiers"][1]
         assert tier["hit_rate"] == 0.1
         assert list(tier["status"].values()) == ["remote", "down", 10, 70, None]
 
