@@ -31,7 +31,7 @@ from kvlens.model.spec import Activation
 
 ROW_BLOCK = 144  # rows that a job takes past one panel
 DEPTH_BLOCK = 1024  # lines of a panel that stay in the L2 cache while the rows go past
-NEAR_LINES = 32  # how far ahead rows fetch, if one pass takes them all
+NEAR_LINES = 32  # how far ahead a lone row fetches; more rows fetch what their thread reads next
 BLOCK_FIELDS = 3
 CLAMPED = -1  # in place of an Activation: a ClampedGate
 SILU, GELU, GELU_TANH, RELU = (
@@ -95,9 +95,12 @@ def linear(arguments: Pointer, worker: Worker) -> None:
             later = _job(op, worker, blocks, worker.job + 1)[2]
         for start in range(0, op.lines if count else 0, DEPTH_BLOCK):
             lines = min(DEPTH_BLOCK, op.lines - start)
-            lead = (later - stored) * STRIPS * op.lines - start  # in lines, to what is read next
-            if count == 1 or start + lines < op.lines:
-                lead = NEAR_LINES if count == 1 else lines
+            if count == 1:
+                lead = NEAR_LINES
+            elif start + lines < op.lines:
+                lead = lines
+            else:
+                lead = (later - stored) * STRIPS * op.lines - start
             for strip in range(STRIPS):
                 strips[strip] = op.weight + ((stored * STRIPS + strip) * op.lines + start) * line
                 ahead[strip] = strips[strip] + lead * line

@@ -88,11 +88,11 @@ def _hadamard(_: Any, x: Any) -> Any:
 
 @inlined
 def _round(values: Pointer, count: int, out: Pointer, terms: Pointer) -> None:
-    bits, highest = pointer_to(values, np.int32(0)), np.int32(0)
+    bits, highest = pointer_to(values, np.int32(0)), np.float32(LEAST_PEAK).view(np.int32)
     for i in range(count):  # by their bits, so that a NaN is the highest
         highest = max(highest, np.int32(bits[i] & 0x7FFFFFFF))
     peak = np.int32(highest).view(np.float32)
-    factor, total = np.float32(LIMIT) / max(peak, np.float32(LEAST_PEAK)), np.int32(0)
+    factor, total = np.float32(LIMIT) / peak, np.int32(0)
     for i in range(count):
         level = np.int8(np.float32(values[i] * factor + ROUNDER).view(np.int32))
         out[i], total = level, np.int32(total + level)
