@@ -121,7 +121,7 @@ main.add_command(replay)
 )
 @flag(
     "--stream-interval-ms",
-    "The least time between a stream's chunks; 0 sends each step's.",
+    "The least time between chunks with 16 streams or more; 0 sends each step's.",
     type=click.IntRange(0, 1000),
 )
 @flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)

@@ -47,6 +47,17 @@ def test_with_no_interval_every_step_is_told():
     assert [report.updates[0].tokens for report in sent] == [[2], [3]]
 
 
+@pytest.mark.parametrize(("streams", "reports"), [(1, 12), (8, 4), (16, 2), (100, 2)])
+def test_the_wait_grows_with_the_number_of_streams(monkeypatch, streams, reports):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("kvlens.engine.reporter.time", clock)
+    reporter, sent = started(40)
+    for step in range(1, 13):
+        clock.monotonic = lambda step=step: 7 * step
+        reporter.note_step([Update(id, tokens=[step]) for id in range(streams)])
+    assert len(sent) == reports
+
+
 def test_a_prompt_is_sent_once_for_all_its_choices():
     prompts = [[1] * 1000, [2] * 1000]
     requests = [Request(id, prompts[id // 4], Stops(1), choice=id % 4) for id in range(8)]
