@@ -46,11 +46,13 @@ def flag(names: str, description: str, **options: Any) -> Callable[[Any], Any]:
     name = names.partition("/")[0].removeprefix("--").replace("-", "_")
     if ENGINE_DEFAULTS.get(name):
         options["default"] = ENGINE_DEFAULTS[name]
+    if isinstance(options.get("type"), click.IntRange | click.FloatRange):
+        options["metavar"] = "N"  # in place of INTEGER RANGE, which the help spells out anyway
     variable = f"KVLENS_{name.upper()}"
     return click.option(names, help=description, envvar=variable, show_default=True, **options)
 
 
-@click.group()
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(kvlens.__version__, prog_name="kvlens")
 def main() -> None:
     """An OpenAI-compatible inference server with an exact, visible prefix cache."""
@@ -60,10 +62,22 @@ main.add_command(cache)
 main.add_command(replay)
 
 
-@main.command(epilog="Each flag is also a variable: --api-key is KVLENS_API_KEY.")
+@main.command(
+    epilog=f"MODEL is {DEFAULT_MODEL} by default. "
+    "Each flag is also an environment variable: --api-key is KVLENS_API_KEY."
+)
 @click.argument("model", default=DEFAULT_MODEL, envvar="KVLENS_MODEL")
-@flag("--host", "Any but loopback needs --api-key or --no-auth.", default="127.0.0.1")
-@flag("--port", "0 picks a free one.", default=8000, type=click.IntRange(0, 65535))
+@flag(
+    "--host",
+    "The address to listen at. Any but loopback needs a key, or --no-auth.",
+    default="127.0.0.1",
+)
+@flag(
+    "--port",
+    "The port to listen at; 0 picks a free one.",
+    default=8000,
+    type=click.IntRange(0, 65535),
+)
 @flag("--api-key", "Demand this bearer token.", type=str.strip, metavar="KEY")
 @flag("--api-keys-file", "TOML that gives each tenant a key.", metavar="FILE")
 @flag("--no-auth", "Serve other machines with no key.", is_flag=True)
@@ -77,30 +91,47 @@ main.add_command(replay)
     type=click.Choice(["int8"]),
 )
 @flag(
-    "--load-format", "dummy is random weights.", type=click.Choice(["auto", "safetensors", "dummy"])
+    "--load-format",
+    "dummy makes random weights.",
+    type=click.Choice(["auto", "safetensors", "dummy"]),
 )
 @flag("--threads", "For the CPU kernels; by default one for each core.", type=POSITIVE)
 @flag("--max-model-len", "Tokens in a prompt and its reply; by default the model's.", type=POSITIVE)
 @flag("--max-num-seqs", "Sequences that run at once.", type=POSITIVE)
-@flag("--max-num-batched-tokens", "Tokens in a step: 512 on a CPU, 2048 on a GPU.", type=POSITIVE)
-@flag("--block-size", "Tokens in a block.", type=click.Choice([16, 32, 64, 128, 256]))
-@flag("--cache-memory", "The pool's size, such as 4GiB; on a CPU, 40% of free memory.", type=size)
-@flag("--cache-tokens", "The pool's size, in tokens.", type=POSITIVE)
+@flag(
+    "--max-num-batched-tokens",
+    "Tokens in a step; by default 512 on a CPU, 2048 on a GPU.",
+    type=POSITIVE,
+)
+@flag("--block-size", "Tokens in a block of the cache.", type=click.Choice([16, 32, 64, 128, 256]))
+@flag(
+    "--cache-memory",
+    "The cache's size, such as 4GiB; by default, on a CPU, 40% of free memory.",
+    type=size,
+)
+@flag("--cache-tokens", "The cache's size in tokens, in place of --cache-memory.", type=POSITIVE)
 @flag("--gpu-memory-utilization", "The share of the GPU's memory to fill.", type=SHARE)
-@flag("--hidden-cache-memory", "Under a GPU, the host memory for hidden states.", type=size)
+@flag("--hidden-cache-memory", "With a GPU, the host memory for hidden states.", type=size)
 @flag("--enable-prefix-caching/--no-enable-prefix-caching", "Reuse prefixes.")
 @flag("--partial-reuse/--no-partial-reuse", "Reuse to the token, not only whole blocks.")
 @flag("--eviction", "What leaves a full cache first.", type=click.Choice(POLICIES))
-@flag("--host-cache-memory", "A tier in host memory, under a GPU's cache.", type=size)
-@flag("--disk-cache", "A tier in this folder, which survives restarts.", metavar="DIR")
+@flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)
+@flag(
+    "--pin-quota",
+    "The share of the cache that a tenant may pin.",
+    default=0.25,
+    type=click.FloatRange(0, 0.5),
+)
+@flag("--host-cache-memory", "With a GPU, also cache in this much host memory.", type=size)
+@flag("--disk-cache", "Also cache in this folder, which survives restarts.", metavar="DIR")
 @flag("--disk-cache-size", "The most that the folder may hold; by default 10GiB.", type=size)
 @flag(
     "--remote-cache",
-    "A tier in Valkey or Redis, shared by replicas. Others can read a command line, so give a "
-    "URL that has a password in the variable.",
+    "Also cache in Valkey or Redis, which replicas can share. If the URL has a password, give "
+    "it as KVLENS_REMOTE_CACHE: other users can read a command line.",
     metavar="URL",
 )
-@flag("--always-load", "Load from a tier even when computing would be quicker.", is_flag=True)
+@flag("--always-load", "Load from those three even when computing would be quicker.", is_flag=True)
 @flag("--tensor-parallel-size", "Devices that share each layer.", type=POSITIVE)
 @flag(
     "--decode-context-parallel-size",
@@ -108,12 +139,6 @@ main.add_command(replay)
     type=POSITIVE,
 )
 @flag("--kv-events-config", "Publish KV events over ZeroMQ, as vLLM does.", metavar="JSON")
-@flag(
-    "--pin-quota",
-    "The share of the pool that a tenant may pin.",
-    default=0.25,
-    type=click.FloatRange(0, 0.5),
-)
 @flag(
     "--stall-timeout",
     "Seconds with no progress before /health fails; by default 30, or more if steps are slow.",
@@ -124,11 +149,10 @@ main.add_command(replay)
     "The least time between chunks with 16 streams or more; 0 sends each step's.",
     type=click.IntRange(0, 1000),
 )
-@flag("--hidden-layers", "Layers to cache beside the final one, such as 8,16.", type=layers)
 @flag("--speculator", "auto, off, ngram, or an EAGLE-3 head: a Hugging Face id or a folder.")
 @flag(
     "--num-speculative-tokens",
-    "Tokens in each draft; by default as many as pay.",
+    "Tokens in each draft; by default it adapts.",
     type=click.IntRange(1, MAX_DRAFT_TOKENS),
 )
 def serve(model: str, **flags: Any) -> None:

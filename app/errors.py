@@ -59,6 +59,8 @@ def _from_framework(request: Request, error: HTTPException) -> ApiError:
     if error.status_code == 400:  # FastAPI could not parse the body: it is not UTF-8, say
         return ApiError(f"The body is not valid JSON: {error.__cause__}.")
     message = f"{error.detail}: {request.method} {request.scope['path'][:200]}."
+    if error.status_code == 404:
+        message += " An OpenAI client's base URL ends in /v1, once. /docs lists the routes."
     return ApiError(message, status=error.status_code, headers=dict(error.headers or {}))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
 
 from kvlens.engine.config import SPECULATORS
 from kvlens.errors import ConfigError
@@ -26,10 +27,13 @@ def model_folder(model: str, with_weights: bool) -> Path:
         patterns = SMALL_FILES + WEIGHTS if with_weights else SMALL_FILES
         try:
             folder = Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        except HFValidationError:
+            raise ConfigError(f"{model} is no folder, and no Hugging Face id.") from None
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise ConfigError(
-                f"{model} is no folder, and the Hub did not give it: {cause}"
+                f"{model} is no folder, and the Hub did not give it: {cause}. "
+                "Check the name. A gated or private model needs HF_TOKEN."
             ) from None
     if not (folder / "config.json").exists():
         raise ConfigError(f"{folder} has no config.json.")

@@ -37,7 +37,7 @@ def bind(settings: Settings) -> socket.socket:
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         port.bind(address)
     except (OSError, UnicodeError) as error:
-        raise ConfigError(f"Cannot use {settings.host}:{settings.port}: {error}.") from None
+        raise settings.unusable(error) from None
     return port
 
 

@@ -44,7 +44,6 @@ from kvlens.app.settings import Settings
 from kvlens.app.tickets import flush_tiers
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.engine.config import EngineConfig
-from kvlens.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +120,7 @@ async def serve(
     try:
         port.listen(server.config.backlog)
     except OSError as error:  # another server took it while this one was loading
-        raise ConfigError(f"Cannot use {host}:{number}: {error}.") from None
+        raise settings.unusable(error) from None
     listening = asyncio.create_task(engine.listen())
     listening.add_done_callback(lambda _: setattr(server, "should_exit", True))
     log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, number)

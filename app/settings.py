@@ -1,5 +1,6 @@
 """The HTTP server's own settings. The engine's are in `EngineConfig`."""
 
+import errno
 import ipaddress
 from dataclasses import dataclass
 
@@ -24,6 +25,15 @@ class Settings:
                 f"--host {self.host} lets other machines in, and they could read cached prompts. "
                 "Give --api-key, --api-keys-file, or --no-auth."
             )
+
+    def unusable(self, error: OSError | UnicodeError) -> ConfigError:
+        """For an address that cannot be listened at."""
+        cause = getattr(error, "strerror", None) or error
+        in_use = getattr(error, "errno", None) == errno.EADDRINUSE
+        advice = (
+            "Stop what is using it, or give another --port" if in_use else "Check --host and --port"
+        )
+        return ConfigError(f"Cannot use {self.host}:{self.port}: {cause}. {advice}.")
 
 
 def is_loopback(host: str) -> bool:

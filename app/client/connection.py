@@ -87,7 +87,9 @@ class Connection:
             )
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = str(error).rstrip(".") or type(error).__name__
-            raise self._failure(f"No answer from {self.url}: {cause}.") from None
+            unreached = isinstance(error, httpx.ConnectError)
+            advice = " Is a server running there? Check --url." * unreached
+            raise self._failure(f"No answer from {self.url}: {cause}.{advice}") from None
         try:
             answer = response.json()
         except ValueError:

@@ -5,7 +5,7 @@ import click
 from kvlens.cache.policies import POLICIES, Eviction
 
 
-@click.command()
+@click.command(short_help="Show a trace's hit rate at each size of cache, with no model.")
 @click.argument("path", metavar="TRACE")
 @click.option(
     "--cache-tokens",

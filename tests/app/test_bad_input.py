@@ -191,6 +191,7 @@ def test_a_bad_salt_header(server, salt):
 
 def test_unknown_routes_methods_and_models(server):
     assert "POST /v1/nothing" in refusal(server.http.post("/v1/nothing"), 404)["message"]
+    assert "ends in /v1" in refusal(server.http.post("/chat/completions"), 404)["message"]
     refusal(server.http.get(COMPLETE), 405)
     for response in (send(server, CHAT, {"model": "other"}), server.http.get("/v1/models/other")):
         assert refusal(response, 404)["code"] == "model_not_found"

@@ -49,7 +49,8 @@ def test_a_flag_is_also_a_variable():
 
 
 def test_a_missing_model(tmp_path):
-    assert "is no folder" in failure(tmp_path / "missing")
+    assert "is no folder, and no Hugging Face id" in failure(tmp_path / "missing")
+    assert "Check the name" in failure("nobody/nothing")
     assert "config.json" in failure(tmp_path)
 
 
@@ -75,4 +76,5 @@ def test_a_port_taken_while_the_model_loads():
 
 def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "already in use" in failure(byte_model(), "--port", str(taken.getsockname()[1]))
+        line = failure(byte_model(), "--port", str(taken.getsockname()[1]))
+    assert "already in use" in line and "give another --port" in line

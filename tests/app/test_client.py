@@ -423,7 +423,7 @@ def test_a_server_that_is_down(cli):
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         line = cli.error("stats", "--url", f"http://me:{USER}@{address}")
-    assert f"No answer from http://{address}" in line
+    assert f"No answer from http://{address}" in line and "Check --url" in line
 
 
 @pytest.mark.parametrize(
