@@ -11,8 +11,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
+from kvlens.app.answers import Json
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import Json
 from kvlens.app.schemas import PromptBody
 from kvlens.app.structured.abilities import find_abilities
 from kvlens.app.structured.formats import CHANNELS, MARKER, THINK, marker_names

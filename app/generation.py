@@ -12,9 +12,7 @@ from dataclasses import dataclass
 from fastapi import Response
 
 from kvlens.app import limits, logprobs
-from kvlens.app.errors import ApiError
-from kvlens.app.prompts import Prompt
-from kvlens.app.responses import (
+from kvlens.app.answers import (
     EventStream,
     Json,
     as_float32,
@@ -22,6 +20,8 @@ from kvlens.app.responses import (
     check_hidden_size,
     json_response,
 )
+from kvlens.app.errors import ApiError
+from kvlens.app.prompts import Prompt
 from kvlens.app.schemas import GenerationBody
 from kvlens.app.service import Call
 from kvlens.app.structured.replies import Reply

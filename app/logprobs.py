@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 from kvlens.app.vocabulary import Vocabulary
 from kvlens.engine.request import Score
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from fastapi import Request as HttpRequest
 
 from kvlens.app import limits
+from kvlens.app.answers import Json
 from kvlens.app.engine_client import EngineClient
 from kvlens.app.errors import ApiError
 from kvlens.app.insight.feed import Feed
@@ -21,7 +22,6 @@ from kvlens.app.metrics import Metrics
 from kvlens.app.middleware import CALLER, REQUEST_ID
 from kvlens.app.pins import Pins
 from kvlens.app.prompts import Prompter
-from kvlens.app.responses import Json
 from kvlens.app.schemas import ModelBody, PromptBody, SaltBody
 from kvlens.app.tenants import Caller
 from kvlens.app.vocabulary import Vocabulary

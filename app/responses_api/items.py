@@ -3,7 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 
 
 class OutputItem(ABC):

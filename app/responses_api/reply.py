@@ -8,8 +8,8 @@ from contextlib import aclosing
 
 import orjson
 
+from kvlens.app.answers import Json
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import Json
 from kvlens.app.responses_api.items import FunctionCall, Message, OutputItem, Reasoning
 from kvlens.app.responses_api.schemas import ResponsesBody
 from kvlens.app.responses_api.to_chat import given

@@ -3,7 +3,7 @@
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 from kvlens.app.responses_api.schemas import (
     AllowedFunctions,
     FunctionChoice,

@@ -9,9 +9,9 @@ import numpy as np
 from fastapi import APIRouter, Query, Request, Response
 
 from kvlens.app import limits
+from kvlens.app.answers import json_response
 from kvlens.app.errors import ApiError
 from kvlens.app.insight.request_views import RequestView, summary
-from kvlens.app.responses import json_response
 from kvlens.app.routes.parameters import CACHE_ROUTER, HASH, HashInPath, optional_bytes
 from kvlens.app.schemas import SaltBody
 from kvlens.app.service import Call

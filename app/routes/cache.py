@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
+from kvlens.app.answers import EventStream, json_response
 from kvlens.app.insight.totals import Totals
-from kvlens.app.responses import EventStream, json_response
 from kvlens.app.routes.hidden_states import hidden_query, named_layers
 from kvlens.app.routes.parameters import CACHE_ROUTER
 from kvlens.app.schemas import LookupBody
@@ -50,8 +50,8 @@ class CacheStats(Totals):
 
     hit_rate: float
     time_saved_seconds: float
-    """`hit_tokens` at the fastest rate at which this server has computed tokens. So it is a least
-    value, but that the time spent loading from lower tiers is not taken off."""
+    """`hit_tokens` at the fastest rate at which this server has computed tokens. That makes it a
+    lower bound, except that time spent loading from lower tiers is not subtracted."""
     block_size: int
     admin: bool
     own: Share
@@ -61,7 +61,7 @@ class CacheStats(Totals):
     bytes: ByteCounts | None = None
     groups: list[GroupUsage] | None = None
     evictions: int | None = None
-    """Blocks, as are `copies`."""
+    """Blocks that were evicted."""
     copies: int | None = None
     """Partly shared blocks that were copied on write."""
     tenants: list[Share] | None = None

@@ -1,9 +1,9 @@
 from fastapi import APIRouter, Request, Response
 
+from kvlens.app.answers import Json
 from kvlens.app.generation import Choice, Generation
 from kvlens.app.logprobs import chat_logprobs
 from kvlens.app.prompts import Prompt
-from kvlens.app.responses import Json
 from kvlens.app.schemas import ChatBody
 from kvlens.app.service import Call
 from kvlens.app.structured.reader import ReplyReader

@@ -5,9 +5,9 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from kvlens.app.answers import Json, as_float32, check_hidden_size, json_response
 from kvlens.app.body import unsupported
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import Json, as_float32, check_hidden_size, json_response
 from kvlens.app.routes.hidden_states import collect, encoded
 from kvlens.app.schemas import PromptBody, Prompts
 from kvlens.app.service import Call

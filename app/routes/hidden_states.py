@@ -9,9 +9,9 @@ import safetensors.numpy
 from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
 
+from kvlens.app.answers import Json, as_float32, as_numbers, check_hidden_size, json_response
 from kvlens.app.errors import ApiError
 from kvlens.app.prompts import Prompt
-from kvlens.app.responses import Json, as_float32, as_numbers, check_hidden_size, json_response
 from kvlens.app.schemas import HiddenQueryBody, HiddenStatesBody, PromptBody
 from kvlens.app.service import Call
 from kvlens.engine import request as engine

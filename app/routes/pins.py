@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
+from kvlens.app.answers import json_response
 from kvlens.app.errors import ApiError
 from kvlens.app.pins import Pin, PinList
-from kvlens.app.responses import json_response
 from kvlens.app.routes.parameters import CACHE_ROUTER
 from kvlens.app.schemas import PinBody, SaltBody
 from kvlens.app.service import Call

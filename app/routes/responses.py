@@ -2,7 +2,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from kvlens.app.responses import EventStream, json_response
+from kvlens.app.answers import EventStream, json_response
 from kvlens.app.responses_api.reply import Reply
 from kvlens.app.responses_api.schemas import ResponsesBody
 from kvlens.app.responses_api.to_chat import NAMES, chat_body

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 import kvlens
-from kvlens.app.responses import Json, json_response
+from kvlens.app.answers import Json, json_response
 from kvlens.app.responses_api.schemas import ResponsesBody
 from kvlens.app.responses_api.to_chat import NAMES, chat_body
 from kvlens.app.schemas import ChatBody, CompletionBody, PromptBody

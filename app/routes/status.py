@@ -1,7 +1,7 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvlens.app.responses import Json, json_response
+from kvlens.app.answers import Json, json_response
 from kvlens.app.service import Call, Service
 
 router = APIRouter(tags=["Server"])

@@ -2,7 +2,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
-from kvlens.app.responses import json_response
+from kvlens.app.answers import json_response
 from kvlens.app.schemas import DetokenizeBody, TokenizeBody
 from kvlens.app.service import Call
 

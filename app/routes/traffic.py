@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from kvlens.app import limits
+from kvlens.app.answers import json_response
 from kvlens.app.errors import ApiError
 from kvlens.app.insight.history import MissCause, Record
 from kvlens.app.insight.request_views import RequestDetail, RequestPage, detail, summary
 from kvlens.app.insight.series import LONGEST_WINDOW, GroupBy, HitRates
-from kvlens.app.responses import json_response
 from kvlens.app.routes.parameters import CACHE_ROUTER, Since
 from kvlens.app.service import Call
 from kvlens.cache.capacity import CapacityCurve

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 from kvlens.app.structured.formats import (
     CHANNELS,
     GENERIC,

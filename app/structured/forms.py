@@ -8,9 +8,9 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvlens.app import limits
+from kvlens.app.answers import Json
 from kvlens.app.conversation import Function
 from kvlens.app.output_formats import ResponseFormat, StructuredOutputs
-from kvlens.app.responses import Json
 from kvlens.app.structured.json_schema import check_schemas, enforceable, refusal
 
 # Between two of JSON's tokens. With no bound, a small model can spend all of its own there.

@@ -13,8 +13,8 @@ from jsonschema.exceptions import best_match
 from jsonschema.validators import extend
 
 from kvlens.app import limits
+from kvlens.app.answers import Json
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import Json
 
 MAPS = "properties", "patternProperties", "$defs", "definitions"
 LISTS = "anyOf", "oneOf", "allOf", "prefixItems", "items"

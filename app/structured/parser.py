@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 from kvlens.app.structured.formats import CHANNELS, ID, NAME, SHORT_ID, THINK
 from kvlens.app.structured.markers import Markers
 from kvlens.app.structured.plan import ReplyPlan, Start

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvlens.app.responses import Json
+from kvlens.app.answers import Json
 from kvlens.app.structured.markers import MarkerReader
 from kvlens.app.structured.parser import ReplyParser, ReplySyntax
 from kvlens.engine.request import Update

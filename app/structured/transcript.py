@@ -7,9 +7,9 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from kvlens.app.answers import Json
 from kvlens.app.conversation import Message, Tool
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import Json
 from kvlens.app.structured.abilities import Abilities
 from kvlens.app.structured.formats import CHANNELS, WrittenCall, short_id
 

@@ -7,8 +7,8 @@ import httpx
 import openai
 import pytest
 
+from kvlens.app.answers import EventStream
 from kvlens.app.errors import ApiError
-from kvlens.app.responses import EventStream
 from kvlens.app.responses_api.reply import Reply
 from kvlens.app.responses_api.schemas import ResponsesBody
 from kvlens.app.responses_api.to_chat import chat_body
