@@ -19,6 +19,7 @@ from kvlens.model.ops.cpu.simd import (
     LOG2_E,
     ceil_div,
     exp2,
+    fetch,
     first_lanes,
     fma,
     keep_bits,
@@ -152,7 +153,9 @@ def _seen_keys(op: Attention, row: int, start: int) -> tuple[int, int]:
 
 @inlined
 def _begin(op: Attention, work: Work, kv_head: int, first: int, queries: int) -> None:
-    prepare = by_pages(op, prepare_head, prepare_any_head)
+    prepare, width = by_pages(op, prepare_head, prepare_any_head), op.group * op.head_dim
+    for row in range(first, first + queries // op.group):  # another core may have made them
+        fetch(op.qkv + (row * op.qkv_stride + kv_head * width), width)
     for query in range(queries):
         token, member = divmod(query, op.group)
         prepare(op, first + token, kv_head * op.group + member, op.query_gain, work.head)

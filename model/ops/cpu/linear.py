@@ -13,6 +13,7 @@ from kvlens.model.ops.cpu.simd import (
     LOG2_E,
     ceil_div,
     exp2,
+    fetch_to_write,
     fma,
     load,
     maximum,
@@ -93,6 +94,9 @@ def linear(arguments: Pointer, worker: Worker) -> None:
         count, later = end - first, stored
         if (worker.job + 1) % share:
             later = _job(op, worker, blocks, worker.job + 1)[2]
+        width = PANEL >> op.gated
+        for row in range(first, end):
+            fetch_to_write(op.out + (row * op.out_stride + stored % op.panels * width), width)
         for start in range(0, op.lines if count else 0, DEPTH_BLOCK):
             lines = min(DEPTH_BLOCK, op.lines - start)
             if count == 1:

@@ -12,7 +12,17 @@ import numpy as np
 from kvlens.model.batch import NO_SLOT
 from kvlens.model.ops.cpu.jit import Pointer, inlined
 from kvlens.model.ops.cpu.norm import normalize
-from kvlens.model.ops.cpu.simd import LANES, ceil_div, first_lanes, load, splat, store
+from kvlens.model.ops.cpu.simd import (
+    LANES,
+    ceil_div,
+    fetch,
+    fetch_to_write,
+    first_lanes,
+    load,
+    pointer_to,
+    splat,
+    store,
+)
 from kvlens.model.ops.cpu.team import Worker, scratch, take_job
 from kvlens.model.ops.cpu.tile import steps_per_line
 
@@ -88,20 +98,24 @@ def store_keys_and_values(arguments: Pointer, worker: Worker) -> None:
     op, rows = arguments[0], worker.rows
     steps, dim = steps_per_line(op.pages), op.padded_dim
     head, narrow = scratch(worker, dim, np.float32(0)), scratch(worker, dim, op.pages[0])
-    blocks = ceil_div(rows, TILE)
+    size = max(min(TILE, ceil_div(rows, worker.threads)), 1)
+    blocks = ceil_div(rows, size)
     while take_job(worker, op.kv_heads * blocks):
         kv_head, block = divmod(worker.job, blocks)
-        for row in range(block * TILE, min((block + 1) * TILE, rows)):
+        first, end = block * size, min((block + 1) * size, rows)
+        pages = op.pages + kv_head * op.head_stride
+        _fetch_rows(op, pages, kv_head, first, end)
+        for row in range(first, end):
             if op.slots[row] == NO_SLOT:
                 continue
             tile, token = divmod(op.slots[row], TILE)
-            keys = op.pages + (kv_head * op.head_stride + tile * 2 * TILE * dim)
+            keys = pages + tile * 2 * TILE * dim
             prepare_head(op, row, op.kv_heads * op.group + kv_head, op.key_gain, head)
             for at in range(0, dim, LANES):
                 store(narrow + at, load(head + at))
+            words, key_words = pointer_to(narrow, np.int32(0)), pointer_to(keys, np.int32(0))
             for line in range(dim // steps):
-                for step in range(steps):
-                    keys[(line * TILE + token) * steps + step] = narrow[line * steps + step]
+                key_words[line * TILE + token] = words[line]
 
             x = op.qkv + (
                 row * op.qkv_stride + (op.kv_heads * (op.group + 1) + kv_head) * op.head_dim
@@ -111,3 +125,15 @@ def store_keys_and_values(arguments: Pointer, worker: Worker) -> None:
                 store(narrow + at, first_lanes(op.head_dim - at, load(x + at), splat(0.0)))
                 for lane in range(LANES):
                     values[at * TILE + lane * steps] = narrow[at + lane]
+
+
+@inlined
+def _fetch_rows(op: Attention, pages: Pointer, kv_head: int, first: int, end: int) -> None:
+    """Their keys and values, and the tiles that those go to, so that the misses overlap."""
+    size = TILE * op.padded_dim
+    for row in range(first, end):
+        for head in (op.kv_heads * op.group + kv_head, op.kv_heads * (op.group + 1) + kv_head):
+            fetch(op.qkv + (row * op.qkv_stride + head * op.head_dim), op.head_dim)
+        tile = op.slots[row] // TILE
+        if tile >= 0 and (row == first or tile != op.slots[row - 1] // TILE):
+            fetch_to_write(pages + tile * 2 * size, 2 * size)

@@ -15,6 +15,7 @@ from numba.extending import models, overload, register_model
 from kvlens.model.ops.cpu.jit import NATIVE_BFLOAT16, Pointer, Value, Vector, inlined, intrinsic
 
 LANES = 16
+LINE_BYTES = 64
 LOG2_E = 1.4426950408889634
 HALF, INT, FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 INTS, FLOATS = ir.VectorType(INT, LANES), ir.VectorType(FLOAT, LANES)
@@ -72,6 +73,12 @@ def emit_write(builder: Any, pointer: Value, value: Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=2)
 
 
+def emit_fetch(builder: Any, pointer: Value, to_write: bool = False) -> None:
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    hints = INT(int(to_write)), INT(3), INT(1)  # into the nearest cache, as data
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, *hints)
+
+
 def _shaped(element: Any, like: Any) -> Any:
     return ir.VectorType(element, LANES) if isinstance(like, ir.VectorType) else element
 
@@ -127,6 +134,21 @@ def size_of(_: Any, value: Any) -> Any:
     return types.intp(value), lambda c, b, s, a: c.get_constant(
         types.intp, c.get_abi_sizeof(a[0].type)
     )
+
+
+def _define_fetch(to_write: bool) -> Callable[[Pointer, int], None]:
+    line = intrinsic(lambda _, p: (types.none(p), lambda c, b, s, a: emit_fetch(b, a[0], to_write)))
+
+    @inlined
+    def fetch(pointer: Pointer, count: int) -> None:
+        """Start to bring `count` values into the cache. Any address will do."""
+        for at in range(0, count, LINE_BYTES // size_of(pointer[0])):
+            line(pointer + at)
+
+    return fetch
+
+
+fetch, fetch_to_write = _define_fetch(False), _define_fetch(True)
 
 
 @intrinsic

@@ -45,18 +45,18 @@ def plan_spans(arguments: Pointer, worker: Worker) -> None:
             op.firsts[row] = ceil_div(first - op.rank, op.ranks)
             op.lasts[row] = (op.positions[row] - op.rank) // op.ranks
         most = TILE
-        while most > 1 and (
-            most * op.group > MAX_QUERIES
-            or rows * op.kv_heads < most * JOBS_PER_THREAD * worker.threads
-        ):
+        while most > 1 and most * op.group > MAX_QUERIES:
             most //= 2
+        # With few rows, it matters more that spans are equal than that they end with a tile.
+        equal = ceil_div(rows, ceil_div(JOBS_PER_THREAD * worker.threads, op.kv_heads))
+        by_tiles, most = equal > most, min(most, equal)
         count = first = 0
         while first < rows:
             size, common = 1, op.lasts[first] // TILE + 1
             while size < most and first + size < rows:
                 joint = _common_tiles(op, first, first + size, common)
                 starts_tile = op.lasts[first + size] // TILE > op.lasts[first + size - 1] // TILE
-                if op.owners[first + size] == op.owners[first] and starts_tile:
+                if by_tiles and starts_tile and op.owners[first + size] == op.owners[first]:
                     break
                 if joint * size <= common * (size - 1):  # no more reads saved than without it
                     break

@@ -5,6 +5,8 @@ The right-hand side is stored in *strips* of LANES columns. A strip is a run of 
 depth, whatever the tile's shape: that is why a row's bits do not depend on the other rows.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -15,11 +17,11 @@ from kvlens.model.ops.cpu.jit import FEATURES, Pointer, Value, inlined, intrinsi
 from kvlens.model.ops.cpu.lines import emit_line
 from kvlens.model.ops.cpu.simd import (
     FLOATS,
-    INT,
     INTS,
     LANES,
+    LINE_BYTES,
     ceil_div,
-    emit_call,
+    emit_fetch,
     emit_read,
     emit_write,
     size_of,
@@ -28,7 +30,6 @@ from kvlens.model.ops.cpu.simd import (
 STRIPS = 4
 PANEL = STRIPS * LANES
 MAX_HEIGHT = 6
-LINE_BYTES = 64
 MAX_FETCHING_PASSES = 4
 # How many vectors of sums fit in registers beside several strips' weights. A vector is one of
 # AVX-512's 32 registers, two of AVX2's 16, or four of NEON's 32. Beside one strip's, 6 always fit.
@@ -69,7 +70,7 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
             laters = at(ahead, run.index, STRIPS)
             fetched = b.mul(b.add(b.mul(turn, INDEX(STRIPS)), first), lines)
             xs = [at(at(x, x_stride, row), b.mul(run.index, lines), steps) for row in range(height)]
-            with cgutils.for_range(b, lines) as line:
+            with _rolled_loop(b, lines) as line:
                 with b.if_then(b.icmp_signed(">", pace, INDEX(0))):
                     count = b.add(fetched, b.mul(line.index, INDEX(width)))
                     _emit_fetches(b, laters, count, width, pace)
@@ -80,13 +81,25 @@ def _emit_tile(b: Any, height: int, kinds: tuple[Any, Any], args: list[Value]) -
             emit_write(b, cell, b.load(total))
 
 
+@contextmanager
+def _rolled_loop(b: Any, count: Value) -> Iterator[Any]:
+    """LLVM would unroll it, and run out of registers."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop
+        last_block = b.block
+    hint = b.module.add_metadata([ir.MetaDataString(b.module, "llvm.loop.unroll.disable")])
+    own = ir.MDValue(b.module, [], str(len(b.module.metadata)))
+    own.operands = (own, hint)
+    last_block.terminator.set_metadata("llvm.loop", own)
+
+
 def _emit_fetches(b: Any, laters: Value, done: Value, count: int, pace: Value) -> None:
     """They go round the strips, since memory is fastest with several streams at once."""
     offset = b.mul(done, pace)
     for fetch in range(count):
         strip = b.add(b.and_(done, INDEX(STRIPS - count)), INDEX(fetch))
         address = b.gep(b.bitcast(b.load(b.gep(laters, [strip])), cgutils.voidptr_t), [offset])
-        emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, INT(0), INT(3), INT(1))
+        emit_fetch(b, address)
 
 
 @intrinsic
