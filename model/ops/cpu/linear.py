@@ -32,6 +32,8 @@ from kvlens.model.spec import Activation
 
 ROW_BLOCK = 144  # rows that a job takes past one panel
 DEPTH_BLOCK = 1024  # lines of a panel that stay in the L2 cache while the rows go past
+# Few rows wait for memory, above all for a product's first block, which nothing has fetched.
+FEW_ROWS, SHALLOW_BLOCK = 32, 96
 NEAR_LINES = 32  # how far ahead a lone row fetches; more rows fetch what their thread reads next
 BLOCK_FIELDS = 3
 CLAMPED = -1  # in place of an Activation: a ClampedGate
@@ -97,8 +99,10 @@ def linear(arguments: Pointer, worker: Worker) -> None:
         width = PANEL >> op.gated
         for row in range(first, end):
             fetch_to_write(op.out + (row * op.out_stride + stored % op.panels * width), width)
-        for start in range(0, op.lines if count else 0, DEPTH_BLOCK):
-            lines = min(DEPTH_BLOCK, op.lines - start)
+        most = SHALLOW_BLOCK if 1 < count <= FEW_ROWS else DEPTH_BLOCK
+        depth = ceil_div(op.lines, ceil_div(op.lines, most))
+        for start in range(0, op.lines if count else 0, depth):
+            lines = min(depth, op.lines - start)
             if count == 1:
                 lead = NEAR_LINES
             elif start + lines < op.lines:
