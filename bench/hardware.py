@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from kvlens.model.host import allocate, usable_cores
-from kvlens.model.ops.cpu.jit import NATIVE_BFLOAT16
+from kvlens.model.ops.cpu.jit import FEATURES, NATIVE_BFLOAT16
 from kvlens.model.ops.cpu.simd import LANES, fma, lane_sum, load, pointer_to, splat
 
 READ_BYTES, ROUNDS, STREAMS = 1 << 30, 10_000_000, 4
+CHAINS = 10 if "avx512f" in FEATURES else 6  # enough to hide latency, and to fit in registers
 
 
 class Limits(NamedTuple):
@@ -27,10 +28,13 @@ def _multiply(out: np.ndarray) -> None:
     for thread in numba.prange(len(out)):
         x = splat(out[thread])
         a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
+        g, h, i, j = splat(7.0), splat(8.0), splat(9.0), splat(10.0)
         for _ in range(ROUNDS):
             a, b, c = fma(x, x, a), fma(x, x, b), fma(x, x, c)
             d, e, f = fma(x, x, d), fma(x, x, e), fma(x, x, f)
-        out[thread] = lane_sum(a + b + c + d + e + f) * 0
+            if CHAINS > 6:
+                g, h, i, j = fma(x, x, g), fma(x, x, h), fma(x, x, i), fma(x, x, j)
+        out[thread] = lane_sum(a + b + c + d + e + f + g + h + i + j) * 0
 
 
 @numba.njit(parallel=True)
@@ -50,7 +54,7 @@ def measure() -> Limits:
     memory = allocate((READ_BYTES // 4,), torch.float32).fill_(1)
     multiplying = min(timeit.repeat(lambda: _multiply(out), number=1, repeat=10))
     reading = min(timeit.repeat(lambda: _read(memory.data_ptr(), out), number=1, repeat=10))
-    operations = len(out) * ROUNDS * 6 * LANES * 2 * (1 + NATIVE_BFLOAT16)
+    operations = len(out) * ROUNDS * CHAINS * LANES * 2 * (1 + NATIVE_BFLOAT16)
     return Limits(operations / multiplying, READ_BYTES / reading)
 
 
