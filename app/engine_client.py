@@ -86,7 +86,7 @@ class EngineClient:
                     future.set_result(None)
 
     def stop(self) -> None:
-        self.process.kill()  # it holds nothing that outlives it
+        self.process.kill()  # it ignores SIGTERM; tiers must have been flushed by now
         self.process.wait()
 
     def check_room(self, sequences: int = 0) -> None:

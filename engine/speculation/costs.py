@@ -19,6 +19,7 @@ class Costs:
 
     def note_step(self, rows: int, seconds: float, token_seconds: float) -> None:
         """It had no prompt in it. `token_seconds` is the least that a row has taken in any step."""
+        self._unit = min(self._unit, seconds)  # the machine may have been busy at the start
         self._row = OUTPUT_LAYER * token_seconds / self._unit
         attention = max(seconds / self._unit - self._products(rows), 0) / rows
         # A step can be late by any amount, so no one step counts for much.

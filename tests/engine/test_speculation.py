@@ -8,6 +8,7 @@ import torch
 
 from kvlens.cache.hashing import Namespace
 from kvlens.engine.request import HiddenQuery, Sampling, Stops
+from kvlens.engine.speculation.costs import Costs
 from kvlens.engine.speculation.proposer import Offer, Proposer
 from support.checkpoints import HYBRID, LAYERS, byte_tokenizer, tiny
 from support.engines import (
@@ -115,7 +116,7 @@ def test_a_reply_ends_inside_an_accepted_run_where_it_would_without(start, name,
     (free,) = cold(engines[0], plain(PROMPT, 40, sampling=letters))
     stops = {
         "limit": Stops(7),
-        "token": Stops(40, tokens=frozenset(free.tokens[6:7])),
+        "token": Stops(40, tokens=frozenset(free.tokens[6:]) - frozenset(free.tokens[:6])),
         "string": Stops(40, strings=(free.text[5:8],)),
         "minimum": Stops(40, min_tokens=9, tokens=frozenset(free.tokens[6:7])),
     }[end]
@@ -217,3 +218,10 @@ def test_warm_draft_logits_equal_cold_ones(start, name):
         ).numpy()
     )
     assert not torch.equal(draft_logits(engine, prompt)[1][:3], warm[:3])
+
+
+def test_a_start_on_a_busy_machine_does_not_make_rows_look_cheap():
+    quiet, busy = Costs(0.010), Costs(0.050)
+    for costs in (quiet, busy):
+        costs.note_step(rows=1, seconds=0.010, token_seconds=0.001)
+    assert busy.slowdown(16, 16) == quiet.slowdown(16, 16)
