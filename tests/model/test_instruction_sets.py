@@ -17,7 +17,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [pytest.param("avx512f", marks=pytest.mark.sweep), "avx2"])
 def test_ops_on(name):
     processor, features = TARGETS[name]
     if name == jit.INSTRUCTIONS or not jit.FEATURES.issuperset(features):

@@ -1,5 +1,7 @@
 """The decoder against transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -53,12 +55,16 @@ def bare(device):
     return lambda folder, dtype: Bare(folder, shared_ops(device, dtype))
 
 
-def check_parity(start, folder, prompt):
-    exact = reference(folder, prompt, torch.float32)
-    for values, wanted in zip(ours(start(folder, dtype="float32"), prompt), exact, strict=True):
+def check_parity(start, folder, *prompts):
+    def joined(outputs):
+        return [torch.cat(parts) for parts in zip(*map(outputs, prompts), strict=True)]
+
+    exact = joined(partial(reference, folder, dtype=torch.float32))
+    wide = joined(partial(ours, start(folder, dtype="float32")))
+    for values, wanted in zip(wide, exact, strict=True):
         assert row_errors(values, wanted).max() < 1e-4
-    theirs = reference(folder, prompt, torch.bfloat16)
-    narrow = ours(start(folder, dtype="bfloat16"), prompt)
+    theirs = joined(partial(reference, folder, dtype=torch.bfloat16))
+    narrow = joined(partial(ours, start(folder, dtype="bfloat16")))
     for values, rival, wanted in zip(narrow, theirs, exact, strict=True):
         assert row_errors(values, wanted).mean() <= row_errors(rival, wanted).mean()
 
@@ -97,7 +103,8 @@ def test_options(tmp_path, name, fields):
     if "swiglu_alpha" in fields and model.model.layers[0].mlp.experts.alpha != 1.0:
         pytest.skip("this transformers ignores the gate's options")
     model.save_pretrained(tmp_path)
-    check_parity(bare("cpu"), tmp_path, tokens(130, 1))
+    # Rounding sends a few rows to another expert, on either side, so one prompt is too few.
+    check_parity(bare("cpu"), tmp_path, *(tokens(130, seed) for seed in range(1, 5)))
 
 
 @pytest.mark.parametrize(
