@@ -207,6 +207,35 @@ def test_sequences_that_part_ways_inside_a_shards_tile(ops, costly, options):
     assert not rows[0].equal(rows[1])
 
 
+@pytest.mark.parametrize(
+    ("options", "most_runs"),
+    [
+        ({"sinks": True}, 16),
+        variation({"first_key": 1}, 1),
+        variation({"latent": 8}, 16),
+        variation({"ranks": 2}, 16),
+        variation({"window": 300}, 16),
+    ],
+    ids=str,
+)
+def test_sequences_that_share_whole_splits(ops, device, costly, monkeypatch, options, most_runs):
+    if device != "cpu":
+        monkeypatch.setattr("kvlens.model.ops.cuda.attention_launch.MOST_RUNS", most_runs)
+    first = Attending(ops, 6, 1, 16, 530, **options)
+    second = first.fork(17)
+    wanted = {first: first.step((0, 530))}
+    wanted[second] = torch.cat([wanted[first][:272], second.step((272, 530))])
+    few = [(first, at, at + 1) for at in (529, 511, 510, 3, 520)]
+    few += [(second, 520, 523), (second, 529, 530), (first, 255, 257)]
+    many = [*few, (first, 500, 520), (second, 300, 301), (first, 520, 529), (first, 254, 255)]
+    many += [(first, 512, 513)] * 12
+    # On a GPU, a few rows have several lanes, and many have one.
+    for rows, padding in ((few, 0), (many, 300 if device == "cuda" else 0)):
+        owners, spans = [row[0] for row in rows], [row[1:] for row in rows]
+        together = first.step(*spans, write_from=530, owners=owners, padding=padding)
+        assert together.equal(torch.cat([wanted[owner][start:end] for owner, start, end in rows]))
+
+
 @pytest.mark.parametrize("padding", [1, 40])
 def test_padding_rows_touch_no_page(ops, padding):
     if not ops.batch_sizes(2):

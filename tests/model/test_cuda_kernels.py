@@ -7,14 +7,15 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from kvlens.engine.sampling import NO_EDITS
-from kvlens.model.batch import Batch, Chunk
+from kvlens.model.batch import Batch, Chunk, Pages
 from kvlens.model.int8 import quantize
-from kvlens.model.ops.interface import NO_TOKEN, SCORE, Draw, ExpertWeights
-from kvlens.model.spec import Activation, ExpertsSpec, LinearSpec, Stored
+from kvlens.model.ops.interface import NO_TOKEN, SCORE, Draw, ExpertWeights, Heads
+from kvlens.model.spec import Activation, AttentionSpec, ExpertsSpec, LinearSpec, Stored
 from support.checkpoints import VOCAB_SIZE, random_model
 from support.decoders import Bare, Text
 from support.devices import CUDA, INTERPRETER, new_ops, shared_ops, tensor_core_dot
@@ -121,6 +122,25 @@ def test_a_windowed_row_costs_its_window(tmp_path):
         == dots(lambda: bare.run(text.chunk(8, 9)))
         > 0
     )
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("sequences", [2, 20], ids=["several lanes", "one lane"])
+def test_a_shared_prefix_is_read_once(sequences):
+    ops, spec = shared_ops("interpreter", "float32"), AttentionSpec(1, 1, 16, 1.0, None, None)
+    batch = Batch(layout_of(ops, [spec], 272), sequences, sequences)
+    pages = ops.kv_pages([spec], 16 + sequences, 16).zero_()[0]
+    qkv, out = (ops.buffer(sequences, width, torch.float32) for width in (48, 16))
+
+    def attend(chunks):
+        batch.load(chunks, sequences)
+        plan = ops.plan_attention(batch, sequences, spec, batch.tables[0])
+        return dots(lambda: ops.attend(qkv, Heads(spec, None, None, None), pages, plan, out))
+
+    tables = [np.array([*range(16), 16 + own], np.int32)[:, None] for own in range(sequences)]
+    chunks = [Chunk([0], 256, [Pages(table)]) for table in tables]
+    one_key = attend([Chunk([0], 0, [Pages(tables[0])])])
+    assert attend(chunks) == attend(chunks[:1]) + (sequences - 1) * one_key
 
 
 @pytest.mark.parametrize("device", [INTERPRETER, CUDA])

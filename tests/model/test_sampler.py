@@ -79,6 +79,29 @@ def test_ties_go_to_the_lowest_ids(ops, size):
         assert set(sample(ops, logits, varied(RANDOM._replace(**narrow), 12))) == set(tied[:2])
 
 
+@pytest.mark.parametrize(
+    ("spread", "top_k", "top_p"),
+    [
+        (1.0, 40, 1.0),
+        variation(1.0, 40, 0.5),
+        variation(1.0, 5000, 1.0),
+        (6.0, 0, 0.9),
+        variation(0.5, 0, 0.9),
+        variation(0.0, 7, 1.0),
+    ],
+)
+def test_a_cut_draws_as_if_the_rest_were_banned(ops, spread, top_k, top_p):
+    logits = torch.randn(9001, generator=torch.Generator().manual_seed(0)) * spread
+    logits[[7, 7 + 4096, 7 + 8192]] = logits.max()  # a GPU keeps one peak for these three
+    order = logits.argsort(descending=True, stable=True)[: top_k or None]
+    chances = logits[order].double().softmax(0)
+    kept = order[chances.cumsum(0) - chances < top_p]
+    banned = torch.full_like(logits, -torch.inf).index_copy(0, kept, logits[kept])
+    tokens = sample(ops, logits, varied(RANDOM._replace(top_k=top_k, top_p=top_p), 8))
+    assert tokens == sample(ops, banned, varied(RANDOM, 8))
+    assert len(set(tokens)) > 1
+
+
 def test_a_row_is_drawn_as_if_alone(ops):
     logits = torch.randn(6, 9001, generator=torch.Generator().manual_seed(0))
     settings = [{}, {"top_k": 40}, {"top_p": 0.5}, {"min_p": 0.1}, {"temperature": 0.0}]

@@ -1,10 +1,10 @@
 """Causal attention over pages, for any mix of prefill, hit and decode rows.
 
-A *query* is a (row, member of a KV head's group), and a *tile* is up to QUERIES consecutive ones of
-a chunk. Keys are taken in splits that start at multiples of SPLIT. Each split's softmax starts
-afresh, and the splits are folded in order. In a large batch one program does that for a tile. In
-a small one, *lanes* of programs share out the splits and a second kernel folds them. The compiled
-code for a split is the same in both, and so is the order of every sum.
+A *query* is a (row, member of a KV head's group), and a *tile* is up to QUERIES consecutive ones
+(see `tiles`). Keys are taken in splits that start at multiples of SPLIT. Each split's softmax
+starts afresh, and the splits are folded in order. In a large batch one program does that for a
+tile. In a small one, *lanes* of programs share out the splits and a second kernel folds them. The
+compiled code for a split is the same in both, and so is the order of every sum.
 
 A tile skips the keys before its first row's window. Keys that a row does not see change none of
 its bits, so neither do its neighbours in the tile.
@@ -25,33 +25,14 @@ from kvlens.model.ops.cuda.jit import (
 )
 
 SPLIT = tl.constexpr(256)
+# A tile's chunk, first query and end of queries; then the splits that a joint tile took before it,
+# and those that it takes if it is one. The rest is padding, so that any tile's address is aligned.
+TILE_FIELDS = tl.constexpr(8)
 FLOOR = tl.constexpr(-1e30)  # a peak before any key; finite, so that differences are never NaN
 
 
-@kernel
-def plan_tiles(
-    starts: Pointer,
-    ends: Pointer,
-    chunks: Scalar,
-    tiles: Pointer,  # out: [tile][chunk, first query, end of queries]; spare tiles are empty
-    GROUP: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    QUERIES: tl.constexpr,
-) -> None:
-    tile, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
-    first = tl.load(starts + chunk, chunk < chunks, 0).to(tl.int32) * GROUP
-    end = tl.load(ends + chunk, chunk < chunks, 0).to(tl.int32) * GROUP
-    counts = tl.cdiv(end - first, QUERIES)
-    index = tile - (tl.cumsum(counts, 0) - counts)  # of this tile among each chunk's
-    mine = (index >= 0) & (index < counts)
-    first += index * QUERIES
-    tl.store(tiles + 3 * tile, tl.sum(tl.where(mine, chunk, 0)))
-    tl.store(tiles + 3 * tile + 1, tl.sum(tl.where(mine, first, 0)))
-    tl.store(tiles + 3 * tile + 2, tl.sum(tl.where(mine, tl.minimum(first + QUERIES, end), 0)))
-
-
 @subroutine
-def _seen_keys(
+def seen_keys(
     position: Block,
     WINDOW: tl.constexpr,
     FIRST_KEY: tl.constexpr,
@@ -107,6 +88,37 @@ def _fold(
     return highest, tl.fma(total, old, more_total * new), sums
 
 
+@subroutine
+def _load_part(
+    part_sums: Pointer,
+    part_weights: Pointer,
+    part: Block,
+    live: Block,
+    VALUES: tl.constexpr,
+    PADDED_VALUES: tl.constexpr,
+) -> tuple[Block, Block, Block]:
+    entry, weights = tl.arange(0, PADDED_VALUES)[None, :], part_weights + 2 * part
+    cells, inside = part_sums + part[:, None] * VALUES + entry, live[:, None] & (entry < VALUES)
+    return tl.load(weights, live, 0.0), tl.load(weights + 1, live, 1.0), tl.load(cells, inside, 0.0)
+
+
+@subroutine
+def _store_part(
+    part_sums: Pointer,
+    part_weights: Pointer,
+    part: Block,
+    live: Block,
+    peak: Block,
+    total: Block,
+    sums: Block,
+    VALUES: tl.constexpr,
+) -> None:
+    entry = tl.arange(0, sums.shape[1])[None, :]
+    tl.store(part_sums + part[:, None] * VALUES + entry, sums, live[:, None] & (entry < VALUES))
+    tl.store(part_weights + 2 * part, peak, live)
+    tl.store(part_weights + 2 * part + 1, total, live)
+
+
 @kernel
 def attend(
     queries: Pointer,  # [row, query head, DIM]
@@ -118,8 +130,10 @@ def attend(
     tiles: Pointer,
     scale: Scalar,
     sinks: Pointer,  # [query head], or None
-    part_sums: Pointer,  # [row, query head, split, VALUES]
-    part_weights: Pointer,  # [row, query head, split, (peak, total)]
+    # [row, query head, split, VALUES or (peak, total)]. With one lane there is no `split`: they
+    # carry what a joint tile has folded to the own tiles of the next launch.
+    part_sums: Pointer,
+    part_weights: Pointer,
     splits: Scalar,
     lanes: Scalar,
     out: Pointer,
@@ -139,30 +153,33 @@ def attend(
     KEYS: tl.constexpr,
 ) -> None:
     # The last tiles of a chunk have most keys, so they start first.
-    tile = tiles + 3 * (tl.num_programs(1) - 1 - tl.program_id(1))
+    tile = tiles + TILE_FIELDS * (tl.num_programs(1) - 1 - tl.program_id(1))
     kv_head, lane = tl.program_id(0), tl.program_id(2)
     first, end = tl.load(tile + 1), tl.load(tile + 2)
+    taken_splits, joint_splits = tl.load(tile + 3), tl.load(tile + 4)
     if first >= end:
         return
     query, entry = first + tl.arange(0, QUERIES), tl.arange(0, PADDED_VALUES)[None, :]
     live = query < end
     row, head = (query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    inside = live[:, None] & (entry < VALUES)
     queries += (row * HEADS + head)[:, None] * DIM
-    q = tl.load(queries + entry, inside, 0.0)
+    q = tl.load(queries + entry, live[:, None] & (entry < VALUES), 0.0)
     if VALUES < DIM:  # in two parts, since a block's width is a power of two
         rest = VALUES + tl.arange(0, PADDED_REST)[None, :]
         q_rest = tl.load(queries + rest, live[:, None] & (rest < DIM), 0.0)
     position = tl.load(positions + row, live, 0)
-    first_seen, end_seen = _seen_keys(position, WINDOW, FIRST_KEY, RANK, RANKS)
-    begin = _seen_keys(tl.load(positions + first // GROUP), WINDOW, FIRST_KEY, RANK, RANKS)[0]
-    length = tl.max(end_seen)
+    first_seen, end_seen = seen_keys(position, WINDOW, FIRST_KEY, RANK, RANKS)
+    begin = seen_keys(tl.load(positions + first // GROUP), WINDOW, FIRST_KEY, RANK, RANKS)[0]
+    length = tl.where(joint_splits > 0, joint_splits * SPLIT, tl.max(end_seen))
     table = tables + tl.load(tile) * table_stride
     pages += kv_head.to(tl.int64) * head_stride
 
     peak, total = _before_keys(sinks, head, live)
     sums = tl.zeros((QUERIES, PADDED_VALUES), tl.float32)
-    for split in range(begin // SPLIT + lane, tl.cdiv(length, SPLIT), lanes):
+    cell = row * HEADS + head
+    if (lanes == 1) & (taken_splits > 0):
+        peak, total, sums = _load_part(part_sums, part_weights, cell, live, VALUES, PADDED_VALUES)
+    for split in range(begin // SPLIT + taken_splits + lane, tl.cdiv(length, SPLIT), lanes):
         new_peak, new_total = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros_like(total)
         new_sums = tl.zeros_like(sums)
         first_start = tl.maximum(split * SPLIT, begin // KEYS * KEYS)
@@ -192,13 +209,13 @@ def attend(
             new_sums *= decay[:, None]
             new_sums = tl.dot(weights.to(v.dtype), v, new_sums, input_precision="ieee")
         if lanes > 1:
-            part = (row * HEADS + head) * splits + split
-            tl.store(part_sums + part[:, None] * VALUES + entry, new_sums, inside)
-            tl.store(part_weights + 2 * part, new_peak, live)
-            tl.store(part_weights + 2 * part + 1, new_total, live)
+            part = cell * splits + split
+            _store_part(part_sums, part_weights, part, live, new_peak, new_total, new_sums, VALUES)
         else:
             peak, total, sums = _fold(peak, total, sums, new_peak, new_total, new_sums)
-    if lanes == 1:
+    if (lanes == 1) & (joint_splits > 0):
+        _store_part(part_sums, part_weights, cell, live, peak, total, sums, VALUES)
+    elif lanes == 1:
         _finish(out + row * out_stride, head, live, peak, total, sums, VALUES, RANKS > 1)
 
 
@@ -223,18 +240,14 @@ def fold_splits(
     """A padding row folds whatever its first part holds, and nothing reads the result."""
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * PROGRAM_HEADS + tl.arange(0, PROGRAM_HEADS)
-    entry = tl.arange(0, PADDED_VALUES)[None, :]
     live = head < HEADS
-    inside = live[:, None] & (entry < VALUES)
     peak, total = _before_keys(sinks, head, live)
     sums = tl.zeros((PROGRAM_HEADS, PADDED_VALUES), tl.float32)
-    begin, end = _seen_keys(tl.load(positions + row), WINDOW, FIRST_KEY, RANK, RANKS)
+    begin, end = seen_keys(tl.load(positions + row), WINDOW, FIRST_KEY, RANK, RANKS)
     for split in tl.range(begin // SPLIT, tl.cdiv(end, SPLIT), num_stages=4):
         part = (row * HEADS + head) * splits + split
-        new_peak = tl.load(part_weights + 2 * part, live, 0.0)
-        new_total = tl.load(part_weights + 2 * part + 1, live, 1.0)
-        new_sums = tl.load(part_sums + part[:, None] * VALUES + entry, inside, 0.0)
-        peak, total, sums = _fold(peak, total, sums, new_peak, new_total, new_sums)
+        more = _load_part(part_sums, part_weights, part, live, VALUES, PADDED_VALUES)
+        peak, total, sums = _fold(peak, total, sums, more[0], more[1], more[2])
     _finish(out + row * out_stride, head, live, peak, total, sums, VALUES, RANKS > 1)
 
 

@@ -1,25 +1,37 @@
 """Launches the attention kernels: their tile sizes, lanes and scratch."""
 
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvlens.model.batch import Batch, Table
-from kvlens.model.ops.cuda.attention import SPLIT, attend, fold_splits, merge_shards, plan_tiles
+from kvlens.model.ops.cuda.attention import SPLIT, TILE_FIELDS, attend, fold_splits, merge_shards
 from kvlens.model.ops.cuda.card import Card
 from kvlens.model.ops.cuda.jit import (
     DOT_MIN,
+    aligned,
     ceil_div,
     launch,
     power_of_two,
 )
 from kvlens.model.ops.cuda.pages import prepare_heads, prepare_latent_heads
+from kvlens.model.ops.cuda.tiles import count_common, plan_tiles
 from kvlens.model.ops.interface import Heads
+from kvlens.model.spec import AttentionSpec
 
 PROGRAMS_PER_PROCESSOR = 2  # of `attend`, at one time
 PROGRAM_HEADS, FOLDED_HEADS = 8, 4  # in one program of `prepare_heads`, and of those that fold
 PART_BYTES = 2 << 30  # the most scratch that lanes may have for their splits
+MOST_RUNS = 16  # that there are joint tiles for; a spare tile costs a program that does nothing
+
+
+class Plan(NamedTuple):
+    attention: "Attention"
+    table: Table
+    tiles: Tensor  # [tile, TILE_FIELDS]
+    own_tiles: int  # the rest are joint
 
 
 def merge(parts: Tensor, value_dim: int, out: Tensor) -> None:
@@ -64,26 +76,35 @@ class Attention:
         self._shared_rows = min(self._busy_rows, room)
         zeros = partial(torch.zeros, device=card.place)
         self._queries = zeros(batch.max_rows, heads, spec.head_dim, dtype=dtype)
-        self._tiles = zeros(self._most_tiles(batch.max_rows), 3, dtype=torch.int32)
-        parts = max(self._shared_rows, 1), heads, self._splits
-        self._part_sums, self._part_weights = (
-            zeros(*parts, values),
-            torch.ones(*parts, 2, device=card.place),
-        )
+        most_tiles = self._own_tiles(batch.max_rows) + self._joint_tiles(batch.max_rows)
+        self._tiles = cache(lambda _: zeros(most_tiles, TILE_FIELDS.value, dtype=torch.int32))
+        self._common, self._none_common = zeros(2, aligned(batch.max_chunks), dtype=torch.int32)
+        parts = max(self._shared_rows * self._splits, batch.max_rows) * heads
+        self._part_sums, self._part_weights = zeros(parts, values), zeros(parts, 2) + 1
 
-    def plan(self, rows: int) -> None:
-        batch, chunks = self._batch, len(self._batch.starts)
-        launch(
-            plan_tiles,
-            (self._most_tiles(rows),),
-            *(batch.starts, batch.ends, chunks, self._tiles),
-            GROUP=self._group,
-            CHUNKS=power_of_two(chunks),
-            QUERIES=self._tuning["QUERIES"],
-        )
+    def plan(self, rows: int, spec: AttentionSpec, table: Table) -> Plan:
+        batch, chunks = self._batch, min(rows, self._batch.max_chunks)
+        own, joint = self._own_tiles(rows), 0 if spec.window else self._joint_tiles(rows)
+        tiles, common = self._tiles(table.pages)[: own + joint], self._none_common
+        shape = {"GROUP": self._group, "QUERIES": self._tuning["QUERIES"]}
+        if joint:
+            common = self._common
+            launch(
+                count_common,
+                (chunks - 1,),
+                *(table.pages, table.pages.stride(0), batch.starts, batch.ends),
+                *(batch.positions, common),
+                RANK=spec.shard.rank,
+                RANKS=spec.shard.ranks,
+                PAGE_TOKENS=batch.layout.page_tokens,
+                **shape,
+            )
+        arguments = batch.starts, batch.ends, common, chunks, tiles, own
+        launch(plan_tiles, (len(tiles),), *arguments, CHUNKS=power_of_two(len(common)), **shape)
+        return Plan(self, table, tiles, own)
 
-    def run(self, qkv: Tensor, heads: Heads, pages: Tensor, table: Table, out: Tensor) -> None:
-        batch, spec, rows = self._batch, heads.spec, len(qkv)
+    def run(self, qkv: Tensor, heads: Heads, pages: Tensor, plan: Plan, out: Tensor) -> None:
+        batch, spec, table, rows = self._batch, heads.spec, plan.table, len(qkv)
         self._prepare(qkv, heads, pages, table)
         lanes, sinks = 1, heads.sinks if spec.shard.rank == 0 else None
         if rows <= self._shared_rows:
@@ -99,19 +120,22 @@ class Attention:
             "RANK": spec.shard.rank,
             "RANKS": spec.shard.ranks,
         }
-        launch(
-            attend,
-            (spec.kv_heads, self._most_tiles(rows), lanes),
-            *(self._queries, pages, pages.stride(0), table.pages, table.pages.stride(0)),
-            *(batch.positions, self._tiles, spec.scale, sinks, *parts, lanes),
-            *(out, out.stride(0)),
-            GROUP=self._group,
-            DIM=spec.head_dim,
-            PADDED_REST=_padded(spec.head_dim - spec.value_dim),
-            PAGE_TOKENS=batch.layout.page_tokens,
-            **common,
-            **self._tuning,
-        )
+        # With one lane, own tiles start from what joint ones have folded, and so come after them.
+        own, joint = plan.tiles.tensor_split([plan.own_tiles])
+        for tiles in filter(len, [plan.tiles] if lanes > 1 else [joint, own]):
+            launch(
+                attend,
+                (spec.kv_heads, len(tiles), lanes),
+                *(self._queries, pages, pages.stride(0), table.pages, table.pages.stride(0)),
+                *(batch.positions, tiles, spec.scale, sinks, *parts, lanes),
+                *(out, out.stride(0)),
+                GROUP=self._group,
+                DIM=spec.head_dim,
+                PADDED_REST=_padded(spec.head_dim - spec.value_dim),
+                PAGE_TOKENS=batch.layout.page_tokens,
+                **common,
+                **self._tuning,
+            )
         if lanes > 1:
             launch(
                 fold_splits,
@@ -136,7 +160,15 @@ class Attention:
             plain = qkv, qkv.stride(0), query_gain, *rest, pages.stride(0)
             launch(prepare_heads, grid, *plain, KV_HEADS=spec.kv_heads, **shape)
 
-    def _most_tiles(self, rows: int) -> int:
+    def _own_tiles(self, rows: int) -> int:
         """Each chunk leaves at most one tile partly empty."""
         chunks = min(rows, len(self._batch.starts))
         return chunks + (rows * self._group - chunks) // self._tuning["QUERIES"]
+
+    def _joint_tiles(self, rows: int) -> int:
+        """Enough for two rows of each sequence. Chunks that come too late go without."""
+        most, queries = self._batch.max_chunks, self._tuning["QUERIES"]
+        runs = min(rows // 2, most // 2, MOST_RUNS)
+        if not runs or self._group >= queries:
+            return 0
+        return runs + (min(rows, 2 * most) * self._group - 1) // queries

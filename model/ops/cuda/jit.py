@@ -27,7 +27,10 @@ BUILD = f"triton{triton.__version__}-{hashlib.sha256(_sources).hexdigest()[:16]}
 # that change from batch to batch, or with the server's settings, must all get the same code.
 kernel: Callable[[Callable[..., None]], Any] = partial(
     triton.jit,
-    do_not_specialize=["rows", "row_tiles", "lanes", "max_rows", "state_frames", "store_frames"],
+    do_not_specialize=[
+        *("rows", "row_tiles", "own_tiles", "chunks", "lanes"),
+        *("max_rows", "state_frames", "store_frames"),
+    ],
 )
 subroutine: Callable[[Callable[..., Any]], Any] = triton.jit
 

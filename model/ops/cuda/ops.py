@@ -125,13 +125,10 @@ class CudaOps:
         launcher.run(x, logits, experts, out)
 
     def plan_attention(self, batch: Batch, rows: int, spec: AttentionSpec, table: Table) -> Any:
-        attention = self._attention(batch)
-        attention.plan(rows)
-        return attention, table
+        return self._attention(batch).plan(rows, spec, table)
 
     def attend(self, qkv: Tensor, heads: Heads, pages: Tensor, plan: Any, out: Tensor, /) -> None:
-        attention, table = plan
-        attention.run(qkv, heads, pages, table, out)
+        plan.attention.run(qkv, heads, pages, plan, out)
 
     merge_attention = staticmethod(merge)
     convolve = staticmethod(mamba.run_convolution)
@@ -142,7 +139,9 @@ class CudaOps:
         integers = np.array([(d.top_k, d.seed, d.choice, d.position) for d in draws], np.int64)
         out = logits.new_empty(len(draws), dtype=torch.int64)
         settings = self._upload(reals), self._upload(integers)
-        _each_logits_row(sampling.sample, self._edited(logits, draws), *settings, out)
+        listed, ids = logits.new_empty(2, len(draws), LOGIT_LANES)
+        scratch = listed, ids.view(torch.int32)
+        _each_logits_row(sampling.sample, self._edited(logits, draws), *settings, *scratch, out)
         return out
 
     def score(self, logits: Tensor, tokens: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The sampler and log-probabilities. Each row of logits is one program.
 
 Nothing is sorted. Top-k and top-p each find a *cut*: the least logit that stays, and the last id
-that stays among those equal to it.
+that stays among those equal to it. That takes many passes, so they go over a *shortlist* of the
+likeliest tokens, if a short one is sure to hold all that stay.
 """
 
 import triton.language as tl
@@ -21,6 +22,7 @@ from kvlens.model.ops.cuda.jit import (
 NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 TOP = tl.constexpr(interface.MAX_TOP_LOGPROBS)
 SCORE_WORDS = tl.constexpr(interface.SCORE_WORDS)
+AHEAD = tl.constexpr(4)  # loads in flight: a row has one program, which would wait for each
 
 
 @subroutine
@@ -48,7 +50,7 @@ def _best(values: Block, ids: Block, size: Scalar) -> tuple[Scalar, Scalar]:
 def _lane_peaks(logits: Pointer, size: Scalar, LANES: tl.constexpr) -> tuple[Block, Block]:
     """For each remainder of the id by LANES, the highest logit and its lowest id."""
     peaks, ids = tl.full((LANES,), -INFINITY, tl.float32), tl.arange(0, LANES)
-    for at in range(0, size, LANES):
+    for at in tl.range(0, size, LANES, num_stages=AHEAD):
         here = at + tl.arange(0, LANES)
         x = tl.load(logits + here, here < size, -INFINITY)
         peaks, ids = tl.where(x > peaks, x, peaks), tl.where(x > peaks, here, ids)
@@ -67,7 +69,7 @@ def _survey(
     """The weight of the logits above the pivot, the least of them, and the highest of the rest."""
     mass = tl.zeros((LANES,), tl.float32)
     over, under = mass + INFINITY, mass - INFINITY
-    for at in range(0, size, LANES):
+    for at in tl.range(0, size, LANES, num_stages=AHEAD):
         x = _kept(logits, at + tl.arange(0, LANES), size, cut[0], cut[1])
         mass += tl.where(x > pivot, _weigh(x, weighing[0], weighing[1], weighing[2]), 0.0)
         over = tl.where(x > pivot, tl.minimum(over, x), over)
@@ -106,6 +108,39 @@ def _narrow(
     return low, last
 
 
+@subroutine
+def _shortlist(
+    logits: Pointer,
+    size: Scalar,
+    peaks: Block,
+    weighing: Scalars,  # peak, scale, min_p
+    amount: Scalar,
+    listed: Pointer,  # out: [LANES], in the order of their ids
+    listed_ids: Pointer,
+    LANES: tl.constexpr,
+) -> Scalar:
+    """List the likeliest logits, down to where the lanes' peaks alone weigh `amount`.
+
+    Returns how many those are. If that is over LANES, the list is of no use.
+    """
+    count = size
+    if tl.sum(_weigh(peaks, weighing[0], weighing[1], weighing[2])) >= amount:
+        tl.store(listed + tl.arange(0, LANES), peaks)
+        tl.debug_barrier()
+        least, _ = _narrow(listed, LANES, (-INFINITY, 0), weighing, amount, 0.0, LANES)
+        count = tl.zeros_like(size)
+        for at in tl.range(0, size, LANES, num_stages=AHEAD):
+            ids = at + tl.arange(0, LANES)
+            x = tl.load(logits + ids, ids < size, -INFINITY)
+            likely = ((x >= least) & (ids < size)).to(tl.int32)
+            places = count + tl.cumsum(likely, 0) - 1
+            tl.store(listed + places, x, (likely > 0) & (places < LANES))
+            tl.store(listed_ids + places, ids, (likely > 0) & (places < LANES))
+            count += tl.sum(likely)
+        tl.debug_barrier()
+    return count
+
+
 @kernel
 def sample(
     logits: Pointer,
@@ -113,6 +148,8 @@ def sample(
     size: Scalar,
     reals: Pointer,  # [row][temperature, top_p, min_p]
     integers: Pointer,  # [row][top_k, seed, choice, position]
+    listed: Pointer,  # scratch: [row, LANES]
+    listed_ids: Pointer,
     out: Pointer,
     LANES: tl.constexpr,
 ) -> None:
@@ -126,12 +163,20 @@ def sample(
     if finite & (temperature > 0) & (top_k != 1):
         scale = LOG2_E / tl.maximum(temperature, 1e-30)
         least, last = tl.full((), -INFINITY, tl.float32), tl.zeros((), tl.int32)
-        if (top_k > 0) & (top_k < size):
-            count = top_k.to(tl.float32)
-            least, last = _narrow(logits, size, (least, last), (peak, 0.0, 0.0), count, 0.0, LANES)
-        if top_p < 1:
-            weighing = peak, scale, min_p
-            least, last = _narrow(logits, size, (least, last), weighing, 0.0, top_p, LANES)
+        counted, weighing = (top_k > 0) & (top_k < size), (peak, scale, min_p)
+        listed, listed_ids, length = listed + row * LANES, listed_ids + row * LANES, size
+        if counted | (top_p < 1):
+            amount = top_k.to(tl.float32)
+            first = peak, tl.where(counted, 0.0, scale), tl.where(counted, 0.0, min_p)
+            if not counted:
+                amount = top_p * _survey(logits, size, (least, last), first, least, LANES)[0]
+            if size > LANES:
+                count = _shortlist(logits, size, peaks, first, amount, listed, listed_ids, LANES)
+                if count <= LANES:
+                    logits, length = listed, count
+            least, last = _narrow(logits, length, (least, last), first, amount, 0.0, LANES)
+        if counted & (top_p < 1):
+            least, last = _narrow(logits, length, (least, last), weighing, 0.0, top_p, LANES)
 
         # The token with the highest weight over exponential noise is a draw by weight.
         seed = tl.load(integers + 1)
@@ -139,9 +184,11 @@ def sample(
         choice = zeros + tl.load(integers + 2).to(tl.int32)
         position = zeros + tl.load(integers + 3).to(tl.int32)
         paces, winners = tl.full((LANES,), -1.0, tl.float32), zeros
-        for at in range(0, size, LANES):
+        for at in range(0, length, LANES):
             ids = at + tl.arange(0, LANES)
-            weight = _weigh(_kept(logits, ids, size, least, last), peak, scale, min_p)
+            weight = _weigh(_kept(logits, ids, length, least, last), peak, scale, min_p)
+            if length < size:
+                ids = tl.load(listed_ids + ids, ids < length, 0)
             bits, _, _, _ = tl.philox(seed, ids, position, choice, zeros)
             u = tl.minimum((bits.to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
             # Small noise wins, and 1 - u would lose its digits.
@@ -169,7 +216,7 @@ def score(
     peaks, peak_ids = _lane_peaks(logits, size, LANES)
     peak = tl.max(peaks)
     mass, ahead = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.int32)
-    for at in range(0, size, LANES):
+    for at in tl.range(0, size, LANES, num_stages=AHEAD):
         ids = at + tl.arange(0, LANES)
         x = tl.load(logits + ids, ids < size, -INFINITY)
         mass += _weigh(x, peak, LOG2_E, 0.0)
